@@ -10,7 +10,7 @@ import numpy as np
 
 from builder._array import core, shapes
 from builder._value import Value
-from verify._types import FLOAT32, INT64, is_float
+from verify._types import FLOAT32, INT64, at_least_float32, is_float
 
 
 def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
@@ -33,8 +33,23 @@ def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
 
 
 def variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
-    # Centring first keeps the digits that E[x²] - E[x]² would cancel.
     x = _floating(x)
+    return _wide_variance(x, axis, ddof, keepdims).astype(x.dtype)
+
+
+def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
+    """The root of the variance. Its gradient on equal numbers is 0, as in PyTorch."""
+    x = _floating(x)
+    wide = x.astype(at_least_float32(x.dtype))
+    # The mean of equal numbers may be rounded. That of their distances from it is not, so the variance is exactly 0.
+    squares = _wide_variance(wide - core.stop_gradient(wide.mean(axis, keepdims=True)), axis, ddof, keepdims)
+    flat = squares == 0
+    return core.op("Where", flat, 0, core.op("Where", flat, 1, squares).sqrt()).astype(x.dtype)
+
+
+def _wide_variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
+    # Centring first keeps the digits that E[x²] - E[x]² would cancel.
+    x = x.astype(at_least_float32(x.dtype))
     centred = x - x.mean(axis, keepdims=True)
     squares = centred * centred
     if not ddof:
