@@ -13,10 +13,10 @@ from builder._graph.header import all_nodes
 from builder._graph.node import Body, Node
 from builder._graph.reader import STANDARD
 from builder._graph.writer import Store, Writer, embed
-from builder._opsets.settings import pads_of_every_axis
-from builder._opsets.steps import Inexact, emit_at, step_towards
+from builder._opsets.steps import Inexact, Rewrite, Rewritten, emit_at, step_towards
 from builder._passes.copy import Copy
 from builder._value import Value
+from builder._workarounds.registry import OLDEST_LOADABLE, WORKAROUNDS
 from verify import VerifyError
 from verify._schemas import NEWEST_OPSET, find_schema
 from verify._types import Array
@@ -63,6 +63,7 @@ class _Conversion(Copy):
     def __init__(self, source: Graph, outputs: Iterable[Value], opset: int) -> None:
         self.problems: dict[Node, str] = {}  # by the node of `source`
         self._copying: list[Node] = []
+        self._applying: set[Rewrite] = set()
         super().__init__(source, outputs, opset)
 
     def copy(self, node: Node, outputs: list[Value]) -> Sequence[Value]:
@@ -73,7 +74,7 @@ class _Conversion(Copy):
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         try:
-            return self._convert(node)
+            return self._work_around(node) or self._convert(node)
         except (Inexact, BuildError) as error:
             reason = str(error)
         except VerifyError as error:
@@ -95,13 +96,26 @@ class _Conversion(Copy):
         sequences = any(value._type.containers and value in self.live.values for value in body.initial)
         return self.graph.opset >= 9 and body.index not in self.live.values and not sequences
 
+    def _work_around(self, node: Node) -> Rewritten:
+        for workaround in WORKAROUNDS.get(node.op, ()):
+            if workaround in self._applying or node.foreign or self.graph.opset < OLDEST_LOADABLE:
+                continue
+            self._applying.add(workaround)
+            try:
+                results = workaround(node)
+            finally:
+                self._applying.remove(workaround)
+            if results is not None:
+                for new, old in zip(results, node.outputs, strict=True):
+                    if new._serial > old._serial:
+                        new._name = old.name
+                return list(map(core.shaped_like, results, node.outputs))
+        return None
+
     def _convert(self, node: Node) -> Sequence[Value]:
         opset = self.graph.opset
         if node.frames:
             return self._check_frames(node)
-        if node.op == "Pad" and node.input(3) is not None and opset >= 18 and not node.foreign:
-            # onnxruntime's optimizer overlooks `axes` when it moves a Transpose past a Pad.
-            return self._emit_again(node, [node.x, pads_of_every_axis(node), node.input(2)])
         if node.opset == opset or node.op == "Identity":
             return node.outputs
         if node.source and node.foreign:
