@@ -148,7 +148,10 @@ class Builder:
         return {name: array.copy() for name, array in self._graph.arrays.items()}
 
     def set_weights(self, arrays: Mapping[str, ArrayLike], strict: bool = True) -> None:
-        """Replaces weights and state. With `strict=False`, names may be missing or unknown."""
+        """Replaces weights and state from a dict, such as a PyTorch `state_dict`.
+
+        With `strict=False`, names may be missing or unknown, but at least one must match.
+        """
         self._graph.arrays.update(check_arrays(arrays, self._graph.arrays, strict))
 
     def emit(

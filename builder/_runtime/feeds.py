@@ -1,5 +1,6 @@
 """Users' arrays, checked and brought to the dtypes that the graph declares."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -55,7 +56,16 @@ def check_shapes(shapes: Mapping[str, tuple[int, ...]], needed: Sequence[Value])
 
 def check_arrays(given: Feeds, current: Mapping[str, Array], strict: bool = True) -> dict[str, Array]:
     """Copies of `given` that can replace the `current` arrays of the same names."""
-    missing, unknown = [n for n in current if n not in given], [n for n in given if n not in current]
+    if not isinstance(given, Mapping):
+        raise FeedError(f"Give a dict of names to arrays, such as a state_dict(), not a {type(given).__name__}.")
+    missing = [name for name in current if name not in given]
+    # PyTorch's batch norm counts its batches. Ours has no use for that.
+    unknown = [name for name in given if name not in current and str(name).split(".")[-1] != "num_batches_tracked"]
+    if (given or current) and len(missing) == len(current):
+        raise FeedError(
+            f"No name matches: the arrays are {listed(list(given))}, and the model's are {listed(missing)}. "
+            "Rename the arrays, or give the layers their names with name=. A layer has no weights until its first call."
+        )
     if strict and (missing or unknown):
         raise FeedError(
             f"The names do not match: {listed(missing)} are missing, and {listed(unknown)} are unknown. "
@@ -76,12 +86,64 @@ def listed(names: Sequence[str]) -> str:
 
 
 def as_array(name: str, data: Any) -> Array:
+    """`data` as a NumPy array. It may be a list, a PyTorch tensor, or a pandas Series or DataFrame."""
+    if type(data) is np.ndarray and data.dtype.kind != "O":
+        return data
+    if _is_instance(data, "pandas", "DataFrame"):
+        return _from_frame(name, data)
     if getattr(data, "mask", None) is not None and np.ma.is_masked(data):  # np.ma is slow to import
         raise FeedError(f"{name!r} has masked elements, which a graph cannot skip. Give .filled(value) instead.")
     try:
-        return np.asarray(data)
+        array = _from_tensor(data) if _is_instance(data, "torch", "Tensor") else np.asarray(data)
+        return _from_objects(array) if array.dtype.kind == "O" and array.ndim and array.size else array
     except (TypeError, ValueError, RuntimeError) as error:
         raise FeedError(f"{name!r} is not an array: {error}") from None
+
+
+def _is_instance(data: object, package: str, class_name: str) -> bool:
+    """Imports nothing: a package that is not loaded has made no object."""
+    return isinstance(data, getattr(sys.modules.get(package), class_name, ()))
+
+
+def _from_tensor(tensor: Any) -> Array:
+    if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy lacks bfloat16, and float32 holds it exactly
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy(force=True))
+
+
+def _from_frame(name: str, frame: Any) -> Array:
+    """Converts column by column, since pandas joins columns of different kinds into an array of objects."""
+    if not frame.shape[1] or not len(frame):
+        return np.empty(frame.shape)
+    dtypes = set(frame.dtypes)
+    if len(dtypes) == 1 and isinstance(dtype := dtypes.pop(), np.dtype) and dtype.kind in "biuf":
+        return np.asarray(frame)
+    columns = [as_array(f"{name}[{label}]", column) for label, column in frame.items()]
+    others = [label for label, array in zip(frame, columns, strict=True) if array.dtype.kind not in "biufc"]
+    if others and not all(array.dtype.kind == "O" for array in columns):
+        raise FeedError(
+            f"{name!r} has the columns {listed(others)}, which are not numbers. "
+            "Drop them, or encode them, as with pandas.get_dummies."
+        )
+    if nested := [label for label, array in zip(frame, columns, strict=True) if array.ndim > 1]:
+        raise FeedError(f"{name!r} has arrays in the columns {listed(nested)}. Give one number in each cell.")
+    return np.stack(columns, axis=1)
+
+
+def _from_objects(array: Array) -> Array:
+    """An array of Python objects as numbers, with NaN for pandas' missing value. Text stays as it is."""
+    items = array.ravel().tolist()
+    texts = sum(isinstance(item, str | bytes) for item in items)
+    if texts == len(items):
+        return array
+    if texts:
+        raise ValueError("it mixes text with numbers or missing values. Give only numbers, or only text.")
+    missing = getattr(sys.modules.get("pandas"), "NA", np.nan)
+    numbers = np.array([np.nan if item is missing else item for item in items])
+    if numbers.dtype.kind == "O":
+        odd = next((item for item in numbers.flat if np.asarray(item).dtype.kind == "O"), items[0])
+        raise ValueError(f"it holds {odd!r:.80}. Give floats, bools, or integers that fit in 64 bits.")
+    return numbers.reshape(array.shape + numbers.shape[1:])
 
 
 def convert(name: str, data: Any, dtype: DType) -> Array:
@@ -94,6 +156,11 @@ def convert(name: str, data: Any, dtype: DType) -> Array:
     )
     kind = "f" if array.dtype.name.startswith(("bfloat", "float")) else array.dtype.kind  # NumPy files those under V
     if array.size and kind not in kinds:
+        if kind == "f" and np.isnan(array).any():
+            raise FeedError(
+                f"{name!r} has missing values or NaNs, which {dtype_name(dtype)} cannot hold. "
+                "Fill them, as with .fillna(value), or drop those rows."
+            )
         raise FeedError(
             f"{name!r} is {dtype_name(array.dtype)}, but must be {dtype_name(dtype)}. "
             f'If that loses nothing, convert it with .astype("{dtype.name}").'
