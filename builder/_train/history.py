@@ -44,6 +44,10 @@ class Position:
     batches: int = 0
     rows: int = 0
     sums: dict[str, float] = field(factory=dict)  # over its rows
+    totals: list[list[float]] = field(factory=list)  # of the sums and means in the figures: each with its weight
+    checksum: int | None = None  # of the rows that an iterable has given
+    # Of the whole run:
+    data: list[int] = field(factory=list)  # the checksum of the arrays, or of an iterable's last two epochs
 
     @property
     def epochs(self) -> int:
