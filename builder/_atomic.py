@@ -1,10 +1,17 @@
 """Files that are replaced whole or not at all."""
 
+import errno
 import os
+import re
 import secrets
+import stat
+import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+TEMPORARY = re.compile(r"\.[0-9a-f]{8}\.tmp\.")  # how the name of an unfinished file starts
 
 
 @contextmanager
@@ -13,19 +20,60 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     As with `open(path, "w")`, a symbolic link is followed, and the permissions are the old file's or the umask's.
     """
+    check_replaceable(path)
     target = Path(os.path.realpath(path))
-    # The ending stays, since some writers choose their format by it.
     temporary = target.with_name(f".{secrets.token_hex(4)}.tmp.{target.name[-50:]}")
     try:
-        temporary.touch(exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    try:
-        mode = (target if target.exists() else temporary).stat().st_mode
+        with _reported_as(path):
+            temporary.touch(exist_ok=False)
+        status = (target if target.exists() else temporary).stat()
+        temporary.chmod(0o600)
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        temporary.chmod(mode)
-        temporary.replace(target)
+        set_access(temporary, status)
+        check_replaceable(path)
+        with _reported_as(path):
+            temporary.replace(target)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def set_access(path: Path, status: os.stat_result) -> None:
+    """Gives a file the permissions in `status`, and its group and owner as far as this user may."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(path, -1, status.st_gid)
+            os.chown(path, status.st_uid, -1)
+    path.chmod(stat.S_IMODE(status.st_mode))
+
+
+def check_replaceable(path: str | os.PathLike[str]) -> None:
+    """Refuses a folder, a pipe, a device or a read-only file. A rename would replace all but the first."""
+    name = os.fspath(path)
+    if not os.path.basename(name) or os.path.isdir(name):
+        raise IsADirectoryError(errno.EISDIR, "Is a directory. Give the path of a file", name)
+    try:
+        mode = os.stat(name).st_mode
+    except FileNotFoundError:
+        return
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "Is a pipe, a socket or a device. Save to a regular file", name)
+    if not mode & 0o222 or not os.access(name, os.W_OK):  # root has access to every file
+        raise PermissionError(errno.EACCES, "Is read-only. Make it writable, or save under another path", name)
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raises now the error that a save would raise after hours."""
+    check_replaceable(path)
+    with _reported_as(path):
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
+
+
+@contextmanager
+def _reported_as(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

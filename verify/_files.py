@@ -19,11 +19,16 @@ from verify._types import Array
 
 ModelOrPath: TypeAlias = ModelProto | str | os.PathLike[str]
 
+# A binary model starts with its IR version: the field's tag, then a small number.
+BINARY_START = rb"\x08[\x01-\x1f]"
+DECODE_ERRORS = message.Error, text_format.Error, json_format.Error, onnx.parser.ParseError, ValueError, RuntimeError
 _LFS_POINTER = b"version https://git-lfs"
 _FETCH = "is a Git LFS pointer, not the file that it stands for. Fetch that with `git lfs pull`."
 _REWRITE = "Correct it, or give a binary model the extension .onnx."
 # Each map holds a file open, and some exporters write a file for each tensor.
 _SMALLEST_MAPPED = 2**20
+_MOST_COPIED = 4096  # bytes: a smaller tensor keeps no map open
+_MOST_ATTEMPTS = 20
 _MISTAKEN = {
     rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint. Unpack it, or export the model to ONNX",
     rb"\x1f\x8b": "a gzip archive. Unpack it",
@@ -41,6 +46,7 @@ class ModelFile:
     folder: Path | None
     _label: str = "The model"
     _data: dict[Path, Array] = Factory(dict)
+    _places: dict[tuple[object, ...], tuple[Path, int, int]] = Factory(dict)
 
     def array(self, tensor: TensorProto) -> Array:
         """A tensor's elements. Those of a large data file are mapped read-only, and so read on demand."""
@@ -49,6 +55,7 @@ class ModelFile:
         if is_external(tensor):
             path, offset, length = self._locate(tensor)
             data = self._read(tensor, path)[offset : offset + length]
+            data = data.copy() if length <= _MOST_COPIED else data
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
             if element_bits(tensor.data_type) >= 8:
                 return data.view(dtype.newbyteorder("<") if dtype.kind in "iufc" else dtype).reshape(tensor.dims)
@@ -57,6 +64,10 @@ class ModelFile:
             return numpy_helper.to_array(tensor)
         except (ValueError, OverflowError) as error:
             raise self._error(tensor, f"cannot be decoded ({_brief(error)}). Export the model again.") from None
+
+    def close(self) -> None:
+        """Lets go of the data files. A map then lasts only as long as the arrays that view it."""
+        self._data.clear()
 
     def _read(self, tensor: TensorProto, path: Path) -> Array:
         if path not in self._data:
@@ -70,7 +81,13 @@ class ModelFile:
         return self._data[path]
 
     def _locate(self, tensor: TensorProto) -> tuple[Path, int, int]:
-        """The file, offset and length of external data that is really there."""
+        """The file, offset and length of external data. They are looked up once, since a save may move the file."""
+        key = (tensor.data_type, tuple(tensor.dims), *((entry.key, entry.value) for entry in tensor.external_data))
+        if key not in self._places:
+            self._places[key] = self._find(tensor)
+        return self._places[key]
+
+    def _find(self, tensor: TensorProto) -> tuple[Path, int, int]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset") or "0"
 
@@ -101,19 +118,44 @@ class ModelFile:
         return ModelFileError(f"{self._label}: the tensor {tensor.name!r:.200} {reason}")
 
 
-def read_model(model_or_path: ModelOrPath) -> ModelFile:
-    """Reads a model in the format that its extension names, and makes sure that its data files are there."""
+def read_model(model_or_path: ModelOrPath, *, open_data: bool = False) -> ModelFile:
+    """Reads a model, and makes sure that its data files are there. With `open_data`, it also reads or maps them."""
     if isinstance(model_or_path, ModelProto):
         return ModelFile(model_or_path, None)
     if not isinstance(model_or_path, str | os.PathLike):
         raise TypeError(f"Expected an onnx.ModelProto or the path of a model, not {type(model_or_path).__name__}.")
     path = Path(model_or_path)
     label = as_text(str(path))
-    model = ModelFile(_parse(path, label), Path(os.path.realpath(path.parent)), label)
-    for tensor in stored_tensors(model.proto):
-        if is_external(tensor) and not storage_fault(tensor):
-            model._locate(tensor)
-    return model
+    # If a save replaces the model meanwhile, the data files may be another model's.
+    for _ in range(_MOST_ATTEMPTS):
+        version = _version(path)
+        try:
+            model = ModelFile(_parse(path, label), Path(os.path.realpath(path.parent)), label)
+            external = [t for t in stored_tensors(model.proto) if is_external(t) and not storage_fault(t)]
+            for tensor in external:
+                data, _, _ = model._locate(tensor)
+                if open_data:
+                    model._read(tensor, data)
+            if not external or version == _version(path):
+                return model
+        except ModelFileError:
+            if version == _version(path):
+                raise
+    raise ModelFileError(f"{label} is saved again each time that it is read. Read it when the saves have ended.")
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    """The format that the extension names, in upper or lower case. For a link without one, its target's counts."""
+    suffixes = (Path(name).suffix.lower() for name in (path, os.path.realpath(path)))
+    return next(filter(None, map(onnx.serialization.registry.get_format_from_file_extension, suffixes)), "protobuf")
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _parse(path: Path, label: str) -> ModelProto:
@@ -134,24 +176,23 @@ def _parse(path: Path, label: str) -> ModelProto:
     except OSError as error:
         raise refusal(_unreadable(error)) from None
 
-    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+    form = "protobuf" if re.match(BINARY_START, head) else format_of(path)
     try:
-        proto = _decode(data, form)
+        proto = decode(data, form)
     except (message.DecodeError, RecursionError) as error:
         if "depth" in str(error).lower():
             raise refusal("nests its subgraphs or types deeper than protobuf reads. Flatten them.") from None
         proto = ModelProto()
-    except (text_format.Error, json_format.Error, onnx.parser.ParseError, ValueError, RuntimeError) as error:
+    except DECODE_ERRORS as error:
         raise refusal(f"is not an ONNX model in the {form} format ({_brief(error)}). {_REWRITE}") from None
     if proto.HasField("graph"):
         return proto
-    # A binary model starts with its IR version: the field's tag, then a small number.
-    if proto.ir_version or re.match(rb"\x08[\x01-\x1f]", head):
+    if proto.ir_version or re.match(BINARY_START, head):
         raise refusal("is truncated or damaged: it has no whole graph. Copy or download it again.")
     raise refusal("is not an ONNX model. One in a text format needs the extension .onnxtxt, .textproto or .json.")
 
 
-def _decode(data: bytes, form: str) -> ModelProto:
+def decode(data: bytes, form: str) -> ModelProto:
     if form == "protobuf":
         return ModelProto.FromString(data)
     text: Any = data.decode("utf-8-sig")

@@ -141,7 +141,7 @@ def import_model(
     switch_modes: bool = False,
 ) -> tuple[Graph, dict[str, Value]]:
     """The graph, and the values of the main graph by name. Its `header` lists the model's inputs and outputs."""
-    file = _checked(read_model(model))
+    file = _checked(read_model(model, open_data=True))
     proto = file.proto.graph
     own = next((entry.version for entry in file.proto.opset_import if entry.domain in STANDARD), BASE_OPSET)
     graph = Graph(opset or own, seed)
@@ -154,7 +154,7 @@ def import_model(
     reader = _ModelReader(
         graph,
         own,
-        ModelFile(graph.header, file.folder),
+        evolve(file, proto=graph.header),
         functions,
         named=True,
         roles=roles,
@@ -170,6 +170,7 @@ def import_model(
             if info.name not in stored:
                 reader.scope[info.name] = graph.declare(info.name, _input_type(info), "input")
         graph.outputs = dict(zip((info.name for info in proto.output), reader.read_graph(proto), strict=True))
+    file.close()
     if tuning:
         _check_chosen(graph, chosen)
     return graph, dict(reader.scope)

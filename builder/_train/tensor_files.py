@@ -1,13 +1,12 @@
 """Arrays in safetensors files."""
 
-import errno
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 
 import numpy as np
 
+from builder._atomic import check_writable as check_writable
 from builder._atomic import replacing
 from builder._errors import CheckpointError
 from builder._graph.literals import to_dtype
@@ -33,17 +32,6 @@ def write_tensors(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str
             save_file(tensors, temporary, {**metadata, _RAW: json.dumps(raw)})
         except SafetensorError as error:
             raise OSError(f"Could not write {os.fspath(path)!r}, which stays as it was: {error}") from None
-
-
-def check_writable(path: Path) -> None:
-    """Raises now the error that a save would raise after hours."""
-    target = os.path.realpath(path)
-    try:
-        if os.path.isdir(target):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-        tempfile.TemporaryFile(dir=os.path.dirname(target)).close()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def read_tensors(path: Path, without: str | None = None) -> tuple[dict[str, Array], dict[str, str]]:
