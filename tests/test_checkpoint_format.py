@@ -1,13 +1,14 @@
-"""A checkpoint in format 1, which every release must open. Never write the file again, and keep this model as it is."""
+"""Stored checkpoints, which every release must open. Never write the files again, and keep these models as they are."""
 
 from pathlib import Path
 
 import numpy as np
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.numpy import load_file
 
-from builder import Builder, Trainer, nn, optim
+from builder import Builder, Trainer, losses, nn, optim
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1.safetensors"
+FIXTURES = Path(__file__).parent / "fixtures"
 DATA = {"x": np.arange(-10, 10).reshape(10, 2) / 8}
 FIT = {"epochs": 3, "batch_size": 3, "validation": {"x": [[0.5, 1.0]]}}
 
@@ -35,7 +36,7 @@ def make(seed, start):
 def test_the_stored_checkpoint_resumes_as_an_unbroken_run():
     """It was saved by `make(seed=5, start=1)` after 7 steps: inside the second epoch, with one gradient pending."""
     b, trainer = make(seed=0, start=0)
-    trainer.load_checkpoint(FIXTURE)
+    trainer.load_checkpoint(FIXTURES / "format-1.safetensors")
     state, weights = trainer.state(), b.get_weights()
     assert [state[name] for name in ("optim.step", "optim.pending", "seen")] == [3, 1, 19]
     assert state["optim.random_key"] == 568244440
@@ -48,3 +49,28 @@ def test_the_stored_checkpoint_resumes_as_an_unbroken_run():
         assert_allclose(history[name], means, rtol=1e-5, err_msg=name)
     for name, array in unbroken.state().items():
         assert_allclose(trainer.state()[name], array, rtol=0, atol=1e-5, strict=True, err_msg=name)
+
+
+def make_float16(seed):
+    b = Builder(seed=seed)
+    x = b.input("x", "float16", ["N", 2])
+    hidden = nn.BatchNorm(name="norm")(nn.Linear(3, bias=False, name="body")(x)).tanh()
+    y = nn.Linear(2, name="head")(hidden).astype("float32") * b.param("gain", 1.0)
+    return b, Trainer(losses.mse_loss(y, x.astype("float32")), optim.Adam(1e-3), accumulate=2)
+
+
+def test_format_1_gets_masters_from_its_float16_weights():
+    """It was saved by `make_float16(seed=5)` after 7 steps."""
+    path = FIXTURES / "format-1-float16.safetensors"
+    (_, trainer), stored = make_float16(seed=0), load_file(path)
+    trainer.load_checkpoint(path)
+    state = trainer.state()
+    for name, array in stored.items():
+        assert_array_equal(state.pop(name), array, err_msg=name)
+    for name in ("body.weight", "norm.weight", "norm.bias", "head.weight", "head.bias"):
+        assert_array_equal(state.pop(f"optim.{name}.master"), stored[name].astype("float32"), strict=True)
+    assert not state
+
+    history = trainer.fit(DATA, **FIT)
+    for name, means in make_float16(seed=5)[1].fit(DATA, **FIT).items():
+        assert_allclose(history[name], means, rtol=5e-3, err_msg=name)

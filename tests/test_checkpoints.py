@@ -145,7 +145,7 @@ def test_a_file_that_does_not_fit_is_refused_and_changes_nothing(path):
         (lambda: path.write_bytes(b""), "cut short"),
         (lambda: path.write_bytes(b"PK\x03\x04" + bytes(100)), r"\.pt or \.bin"),
         (lambda: path.write_bytes(content[:-900] + b"\1" * 900), "damaged"),
-        (lambda: rewritten(path, **{"onnxwright.format": "2"}), "newer onnxwright"),
+        (lambda: rewritten(path, **{"onnxwright.format": "3"}), "newer onnxwright"),
         (lambda: save_file(b.get_weights(), path), "load_weights"),
         (lambda: other_model(path, extra=1.0), r"another model: it also has \['extra'\]"),
         (lambda: other_model(path), r"another trainer: .*table\.weight"),

@@ -16,10 +16,10 @@ from builder._train.state import State
 from builder._train.step import Step
 from builder._train.team import Alone
 from builder._train.tensor_files import Path, as_bytes, read_tensors, write_tensors
-from builder._train.update import PENDING, STEP
+from builder._train.update import MASTER, PENDING, STEP, slot
 from verify._types import Array, dtype_name
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT, _RUN, _CRC = "onnxwright.format", "onnxwright.run", "onnxwright.crc32"
 _KEY = "optim.random_key"
 
@@ -54,15 +54,17 @@ def _read(path: Path, step: Step, state: State) -> tuple[dict[str, Array], dict[
     arrays, metadata = read_tensors(path)
     if _FORMAT not in metadata:
         raise CheckpointError(f"{label} holds arrays, but is no checkpoint. Load them with load_weights.")
-    if metadata[_FORMAT] != str(FORMAT):
+    if metadata[_FORMAT] not in map(str, range(1, FORMAT + 1)):
         raise CheckpointError(
-            f"{label} has the format {metadata[_FORMAT]!r:.20}, and this release reads format {FORMAT}. "
+            f"{label} has the format {metadata[_FORMAT]!r:.20}, and this release reads formats up to {FORMAT}. "
             "Open it with a newer onnxwright."
         )
     if metadata.get(_CRC) != _checksum(metadata.get(_RUN, ""), arrays):
         raise CheckpointError(f"{label} is damaged: its checksum does not match. Use another copy.")
 
     run, current = json.loads(metadata[_RUN]), state.arrays()
+    if metadata[_FORMAT] == "1":
+        arrays |= _first_masters(arrays, current)
     arrays = _with_optional_arrays(arrays, current)
     weights = {name: array for name, array in arrays.items() if not name.startswith("optim.")}
     if difference := _difference(weights, state.graph.arrays):
@@ -82,8 +84,6 @@ def load_weights(path: Path, current: Mapping[str, Array], strict: bool) -> dict
     """The arrays of any safetensors file that can replace the `current` ones."""
     label = repr(os.fspath(path))
     arrays, _ = read_tensors(path, without="optim.")
-    # PyTorch's batch norm counts its batches. Ours has no use for that.
-    arrays = {n: array for n, array in arrays.items() if n in current or n.rpartition(".")[2] != "num_batches_tracked"}
     if current.keys().isdisjoint(arrays):
         raise CheckpointError(
             f"{label} has none of the model's weights: it has {listed(list(arrays))}, "
@@ -123,6 +123,12 @@ def _difference(theirs: Mapping[str, Array], ours: Mapping[str, Array]) -> str |
 
 def _spell(array: Array) -> str:
     return f"{dtype_name(array.dtype)} {list(array.shape)}"
+
+
+def _first_masters(stored: Mapping[str, Array], current: Mapping[str, Array]) -> dict[str, Array]:
+    """Format 1 has no master weights, so they start from its weights."""
+    masters = {slot(name, MASTER): weight for name, weight in stored.items()}
+    return {name: weight.astype(current[name].dtype) for name, weight in masters.items() if name in current}
 
 
 def _with_optional_arrays(stored: Mapping[str, Array], current: Mapping[str, Array]) -> dict[str, Array]:

@@ -77,7 +77,7 @@ class PackedStep:
         else:
             return {first: flow}
         return {
-            Value(first._graph, f"<block {index} of {first.name}>", Type(g.dtype, g._type.shape), "stored"): Flow(g)
+            Value(first._graph, f"<block {index} of {first.name}>", Type(first.dtype, g._type.shape), "stored"): Flow(g)
             for index, g in enumerate(gradients)
         }
 

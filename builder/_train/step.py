@@ -34,6 +34,7 @@ class Step:
         for_cpu: bool,
     ) -> None:
         check_names(source)
+        self._source = source
         groups, chosen = select_params(source, params, recipe.optimizer)
         assigned = assignments(source, Live([loss, *metrics.values()]), updates)
         stored = [source.stored[state] for state in assigned]
@@ -69,7 +70,7 @@ class Step:
 
     def initial(self) -> dict[str, Array]:
         """The starting arrays of the optimizer's part of the state."""
-        return self.update.initial() | self._first_key
+        return self.update.initial(self._source.arrays) | self._first_key
 
     def cotangents(self, outputs: Iterable[Value]) -> set[Value]:
         """The values from which a NaN is sure to reach a gradient, or else to be masked. A user's rule may drop one."""

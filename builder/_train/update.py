@@ -22,6 +22,7 @@ from verify._types import BOOL, FLOAT32, INT64, Array, DType, Type, at_least_flo
 
 Named = dict[str, Value]
 STEP, PENDING = "optim.step", "optim.pending"
+MASTER = "master"  # the kind of slot that holds a 16-bit weight in float32, where small updates add up
 _NORM, _SUM = "optim.norm", "optim.sum"  # they pass through the same Ifs as the state, but are none
 
 
@@ -81,15 +82,17 @@ class Update:
             if flow.reached is not None and recipe.accumulate > 1:
                 self._declare(slot(weight.name, "reached"), BOOL)
 
-    def initial(self) -> dict[str, Array]:
+    def initial(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         """New arrays for the start of training."""
         own = {name: value for name, value in self.before.items() if value not in self._groups}
         zeros = {name: np.zeros(value.shape, value.dtype) for name, value in own.items()}
-        return zeros | {name: np.array(lr, self._dtype) for name, lr in self._first_rates.items()}
+        masters = {slot(w.name, MASTER): weights[w.name].astype(FLOAT32) for w in self._groups if _has_master(w)}
+        return zeros | masters | {name: np.array(lr, self._dtype) for name, lr in self._first_rates.items()}
 
     def kinds(self, weight: Value) -> list[str]:
         """Those of the weight's slots that have its shape."""
-        return [*self._groups[weight].optimizer._moments, *["grad"] * (self.recipe.accumulate > 1)]
+        moments = self._groups[weight].optimizer._moments
+        return [*moments, *[MASTER] * _has_master(weight), *["grad"] * (self.recipe.accumulate > 1)]
 
     def _declare(self, name: str, dtype: DType, shape: tuple[int, ...] = ()) -> Value:
         self.before[name] = Value(self._graph, name, Type(dtype, shape), "stored")
@@ -152,9 +155,12 @@ class Update:
             names = [slot(weight.name, kind) for kind in group.optimizer._moments]
             g = core.shaped_like(g, weight)
             g = g if scale is None else g * scale.astype(g.dtype)
-            new, *moments = update(weight.astype(g.dtype), g, [self.before[name] for name in names])
-            new = new.astype(weight.dtype)
-            return {weight.name: new, **dict(zip(names, moments, strict=True)), **counted, _SUM: _checksum(new)}
+            exact, *moments = update(self._unrounded(weight), g, [self.before[name] for name in names])
+            new = exact.astype(weight.dtype)
+            slots = dict(zip(names, moments, strict=True)) | counted
+            if _has_master(weight):
+                slots[slot(weight.name, MASTER)] = exact
+            return {weight.name: new, **slots, _SUM: _checksum(new)}
 
         kept, sums = self.before | self.idle | {_SUM: core.full(self._graph, (), 0, FLOAT32)}, []
         for weight, flow in flows.items():
@@ -166,12 +172,24 @@ class Update:
             sums.append(after[_SUM])
         return after | {_SUM: core.op("Sum", *sums)}
 
+    def _unrounded(self, weight: Value) -> Value:
+        """The master weight where it still rounds to the weight. Elsewhere the weight was set since, and it counts."""
+        if not _has_master(weight):
+            return weight
+        master, wide = self.before[slot(weight.name, MASTER)], weight.astype(FLOAT32)
+        # Compared in float32: before an Equal of float16s, onnxruntime skips the rounding.
+        return where(master.astype(weight.dtype).astype(FLOAT32) == wide, master, wide)
+
     def _squared_norm(self, flow: Flow) -> Value:
         def squares() -> Sequence[Value]:
             return [core.op("ReduceSumSquare", flow.value, keepdims=0).astype(self._dtype)]
 
         zero = core.full(self._graph, (), 0, self._dtype)
         return (squares() if flow.reached is None else branch(flow.reached, squares, lambda: [zero]))[0]
+
+
+def _has_master(weight: Value) -> bool:
+    return weight.dtype != at_least_float32(weight.dtype)
 
 
 def _flag(flow: Flow) -> Value:
