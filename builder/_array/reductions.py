@@ -29,7 +29,8 @@ def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
     axes = None if axis is None else shapes.axis_list(x, axis)
     if axes == []:
         return x._graph.read(x)
-    return core.op(f"Reduce{name.title()}", x, axes, keepdims=keepdims)
+    operand = x if name in ("max", "min") else wide_float(x)
+    return core.op(f"Reduce{name.title()}", operand, axes, keepdims=keepdims).astype(x.dtype)
 
 
 def variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
@@ -40,7 +41,7 @@ def variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
 def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
     """The root of the variance. Its gradient on equal numbers is 0, as in PyTorch."""
     x = _floating(x)
-    wide = x.astype(at_least_float32(x.dtype))
+    wide = wide_float(x)
     # The mean of equal numbers may be rounded. That of their distances from it is not, so the variance is exactly 0.
     squares = _wide_variance(wide - core.stop_gradient(wide.mean(axis, keepdims=True)), axis, ddof, keepdims)
     flat = squares == 0
@@ -49,7 +50,7 @@ def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
 
 def _wide_variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
     # Centring first keeps the digits that E[x²] - E[x]² would cancel.
-    x = x.astype(at_least_float32(x.dtype))
+    x = wide_float(x)
     centred = x - x.mean(axis, keepdims=True)
     squares = centred * centred
     if not ddof:
@@ -65,7 +66,12 @@ def count_along(x: Value, axes: Sequence[int] | None) -> Any:
 
 def cumulative_sum(x: Value, axis: int | None) -> Value:
     x = _summable(x.ravel() if axis is None else x)
-    return core.op("CumSum", x, shapes.axis_list(x, axis or 0)[0])
+    return core.op("CumSum", wide_float(x), shapes.axis_list(x, axis or 0)[0]).astype(x.dtype)
+
+
+def wide_float(x: Value) -> Value:
+    """A 16-bit float as float32, and any other value as it is. float16 counts exactly only up to 2,048."""
+    return x.astype(at_least_float32(x.dtype) if is_float(x.dtype) else x.dtype)
 
 
 def _position_of(name: str, x: Value, axis: int | None, keepdims: bool) -> Value:

@@ -1,20 +1,20 @@
-"""Losses."""
+"""Losses. Those of 16-bit floats are computed in float32, and rounded once at the end."""
 
 from __future__ import annotations
 
 import math
-from typing import Literal, NoReturn
+from typing import Literal
 
 from builder._array import core, shapes
 from builder._array.core import op
 from builder._array.elementwise import where
+from builder._array.reductions import wide_float
 from builder._dim import size_of
-from builder._errors import BuildError
 from builder._graph.literals import lift
 from builder._nn.layer import fraction
+from builder._nn.loss_shapes import fail, is_misplaced, of_shape, within
 from builder._value import Operand, Value
-from verify._sizes import shapes_differ
-from verify._types import is_float
+from verify._types import at_least_float32, is_float
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -22,8 +22,8 @@ Reduction = Literal["mean", "sum", "none"]
 def mse_loss(input: Value, target: Operand, *, reduction: Reduction = "mean") -> Value:
     """The squared error. `target` has the shape of `input`, or is one number."""
     with core.graph_of(input).journal:
-        error = input - _paired(input, target)
-        return _reduce(error * error, reduction)
+        error = wide_float(input) - _paired(input, target)
+        return _rounded(_reduce(error * error, reduction), input)
 
 
 def binary_cross_entropy_with_logits(
@@ -34,15 +34,18 @@ def binary_cross_entropy_with_logits(
     pos_weight: Operand | None = None,
     reduction: Reduction = "mean",
 ) -> Value:
-    """The cross-entropy of `sigmoid(input)` against `target`, which has the shape of `input`."""
+    """The cross-entropy of `sigmoid(input)` against `target`, which has the shape of `input`.
+
+    `weight` and `pos_weight` broadcast to that shape.
+    """
     with core.graph_of(input).journal:
-        target = _paired(input, target)
+        logits, target = wide_float(input), _paired(input, target)
         # Both sides of each `where` are exact at 0, where relu and abs would lose the gradient.
-        positive = input > 0
-        tail = (1 + where(positive, -input, input).exp()).log()
-        if_one, if_zero = where(positive, 0, -input) + tail, where(positive, input, 0) + tail
-        losses = target * (if_one if pos_weight is None else if_one * pos_weight) + (1 - target) * if_zero
-        return _reduce(losses if weight is None else losses * weight, reduction)
+        positive = logits > 0
+        tail = (1 + where(positive, -logits, logits).exp()).log()
+        if_one, if_zero = where(positive, 0, -logits) + tail, where(positive, logits, 0) + tail
+        losses = target * _scaled(if_one, "pos_weight", pos_weight, input) + (1 - target) * if_zero
+        return _rounded(_reduce(_scaled(losses, "weight", weight, input), reduction), input)
 
 
 def cross_entropy(
@@ -62,28 +65,22 @@ def cross_entropy(
     graph = core.graph_of(input)
     with graph.journal:
         if axis is None and input.ndim > 2:
-            _fail(input, f"the logits are {input._type}. Say where the classes are, with axis=1 or axis=-1")
+            fail(input, f"the logits are {input._type}. Say where the classes are, with axis=1 or axis=-1")
         axis = core.normal_axis(input, -1 if axis is None else axis)
         smoothing = fraction("label_smoothing", label_smoothing)
-        target, logs = lift(graph, target), input.log_softmax(axis)
+        target, logs = lift(graph, target), wide_float(input).log_softmax(axis)
         weights = None if weight is None else _class_weights(input, axis, weight)
         if is_float(target.dtype):
-            return _reduce(_against_probabilities(-logs, target, axis, weights, smoothing), reduction)
-        losses, counted = _against_labels(logs, target, axis, weights, ignore_index, smoothing)
+            losses = _against_probabilities(-logs, _probabilities(input, target), axis, weights, smoothing)
+            return _rounded(_reduce(losses, reduction), input)
+        losses, counted = _against_labels(logs, _labels(input, axis, target), axis, weights, ignore_index, smoothing)
         if reduction != "mean":
-            return _reduce(losses, reduction)
+            return _rounded(_reduce(losses, reduction), input)
         total = counted.sum()
-        return losses.sum() / where(total == 0, 1, total)
+        return _rounded(losses.sum() / where(total == 0, 1, total), input)
 
 
 def _against_probabilities(surprise: Value, target: Value, axis: int, weights: Value | None, smoothing: float) -> Value:
-    if shapes_differ(target._type.shape, surprise._type.shape):
-        _fail(
-            target,
-            f"the target is {target._type}, and the logits are {surprise._type}. "
-            'Give integer labels (.astype("int64")), or probabilities of the logits\' shape',
-        )
-    target = shapes.reshape_like(target, surprise)
     if smoothing:
         target = target * (1 - smoothing) + smoothing / lift(target._graph, core.dims(surprise)[axis], target.dtype)
     # A class that is masked with -inf and has no probability costs nothing.
@@ -95,13 +92,7 @@ def _against_labels(
     logs: Value, labels: Value, axis: int, weights: Value | None, ignore_index: int, smoothing: float
 ) -> tuple[Value, Value]:
     """Each label's loss, and the weight with which it counts in a mean."""
-    sizes = core.dims(logs)
-    classes = sizes.pop(axis)
-    if shapes_differ(labels._type.shape, tuple(map(size_of, sizes))):
-        _fail(labels, f"the labels are {labels._type}, and the logits {logs._type}. Give the labels the shape {sizes}")
-    labels = labels.astype("int64")
-    # GatherElements would accept too few labels. The reshape fails for those at run time.
-    labels = labels if labels._type.shape == tuple(map(size_of, sizes)) else labels.reshape(sizes)
+    classes = core.dims(logs)[axis]
     valid = labels != ignore_index
     indices = core.guarded_indices(where(valid, labels, 0), classes)
     meaning = f"a label is out of range. Keep labels from 0 to {classes - 1}, or equal to ignore_index={ignore_index}."
@@ -115,11 +106,31 @@ def _against_labels(
     return where(valid, losses, 0), counted
 
 
+def _probabilities(logits: Value, target: Value) -> Value:
+    problem = (
+        f"the target is {target._type}, and the logits are {logits._type}. "
+        'Give integer labels (.astype("int64")), or probabilities of the logits\' shape'
+    )
+    return of_shape(wide_float(target), core.dims(logits), problem)
+
+
+def _labels(logits: Value, axis: int, labels: Value) -> Value:
+    """GatherElements would accept too few."""
+    sizes = [size for other, size in enumerate(core.dims(logits)) if other != axis]
+    problem = f"the labels are {labels._type}, and the logits {logits._type}. Give the labels the shape {sizes}"
+    return of_shape(labels.astype("int64"), sizes, problem)
+
+
 def _class_weights(logits: Value, axis: int, weight: Operand) -> Value:
-    weights, classes = lift(logits._graph, weight, logits.dtype), core.dims(logits)[axis]
-    if shapes_differ(weights._type.shape, (size_of(classes),)):
-        _fail(logits, f"weight is {weights._type}. Give one number for each of the {classes} classes")
-    return weights
+    sizes = core.dims(logits)
+    weights, shape = _operand(logits, weight), tuple(map(size_of, sizes))
+    problem = (
+        f"weight has the shape {weights.shape}. Give one number for each of the {sizes[axis]} classes. "
+        'To weigh rows, multiply the losses of reduction="none"'
+    )
+    if any(is_misplaced(size, shape[axis], shape) for size in weights._type.shape or ()):
+        fail(logits, problem)
+    return of_shape(weights, [sizes[axis]], problem)
 
 
 def _weighted(surprise: Value, axis: int, weights: Value | None) -> Value:
@@ -127,22 +138,30 @@ def _weighted(surprise: Value, axis: int, weights: Value | None) -> Value:
 
 
 def _paired(input: Value, target: Operand) -> Value:
-    """`target`, which must not broadcast: [N, 1] against [N] would compare every pair of rows."""
-    target = lift(input._graph, target, input.dtype)
+    """`target`, which is one number or has the shape of `input`."""
+    target = _operand(input, target)
     if target.shape == ():
         return target
-    if shapes_differ(target._type.shape, input._type.shape):
-        _fail(
-            input, f"the input is {input._type}, but the target is {target._type}. Give them one shape, with .reshape"
-        )
-    return shapes.reshape_like(target, input)
+    problem = f"the input is {input._type}, but the target is {target._type}. Give them one shape, with .reshape"
+    return of_shape(target, op("Shape", input) if input.shape is None else core.dims(input), problem)
+
+
+def _scaled(losses: Value, name: str, weight: Operand | None, input: Value) -> Value:
+    if weight is None:
+        return losses
+    return shapes.reshape_like(losses * within(name, _operand(input, weight), input), losses)
+
+
+def _operand(input: Value, operand: Operand) -> Value:
+    dtype = at_least_float32(input.dtype) if is_float(input.dtype) else input.dtype
+    return wide_float(lift(input._graph, operand, dtype))
 
 
 def _reduce(losses: Value, reduction: Reduction) -> Value:
     if reduction not in ("mean", "sum", "none"):
-        _fail(losses, f"reduction is {reduction!r}. Choose 'mean', 'sum' or 'none'")
+        fail(losses, f"reduction is {reduction!r}. Choose 'mean', 'sum' or 'none'")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
-def _fail(value: Value, problem: str) -> NoReturn:
-    raise BuildError(f"{value._graph.origin()}: {problem}.")
+def _rounded(loss: Value, input: Value) -> Value:
+    return loss.astype(input.dtype) if is_float(input.dtype) else loss
