@@ -142,6 +142,7 @@ class Builder:
                     f"{new._type}. Give it the state's dtype and shape, with .astype or .reshape."
                 )
             branches.assign(graph, state, shapes.reshape_like(new, state))
+            graph.journal.put(graph.assigned_by_user, state, None)
 
     def get_weights(self) -> dict[str, Array]:
         """Copies of the current weights and state, by name."""

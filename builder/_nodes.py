@@ -95,9 +95,7 @@ class _Rewrite(Replay):
         assert made
         if made.foreign:
             self.graph.journal.put(self.graph.foreign, made, None)
-        for old, new in zip(outputs, copies, strict=True):
-            if old in self.graph.state_of:
-                self.graph.state_of[new] = self.graph.state_of[old]
+        self._keep_states(zip(outputs, copies, strict=True))
         with self.graph.deriving(None):
             given = self._replace(Node(made))
             if given is None:

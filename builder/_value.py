@@ -225,7 +225,7 @@ class Value:
 
     @atomic
     def std(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
-        return reductions.variance(self, axis, ddof, keepdims).sqrt()
+        return reductions.standard_deviation(self, axis, ddof, keepdims)
 
     @atomic
     def cumsum(self, axis: int | None = None) -> Value:

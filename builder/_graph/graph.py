@@ -16,7 +16,7 @@ from builder._graph import branches
 from builder._graph.foreign import UNKNOWN
 from builder._graph.journal import Journal, Names
 from builder._graph.literals import lift_inputs
-from builder._graph.node import Frame, Node
+from builder._graph.node import Frame, Node, StatisticsUpdate
 from builder._graph.origin import Origin, Phase, user_line, user_stacklevel
 from builder._value import Kind, Value
 from verify import Finding, PortabilityWarning, VerifyError
@@ -50,6 +50,8 @@ class Graph:
         self.stored: dict[Value, Value] = {}  # each state, to its value at the start of a step
         self.state_of: dict[Value, Value] = {}  # each value that a state takes, to the state
         self.undecided: dict[Value, Origin] = {}  # states assigned by a conditional that lacks its else
+        self.assigned_by_user: dict[Value, None] = {}  # an ordered set of states
+        self.statistics_updates: dict[StatisticsUpdate, None] = {}  # an ordered set
 
         self.header = onnx.ModelProto()  # metadata, local functions and the versions of other domains
         self.notes: dict[str, str] = {}  # the doc strings of an imported model's weights

@@ -73,6 +73,13 @@ class Rule(Frame):
 
 
 @define(eq=False, repr=False)
+class StatisticsUpdate:
+    """The update of running statistics by one call of a layer. Copies of the call share it."""
+
+    states: tuple[Value, ...]
+
+
+@define(eq=False, repr=False)
 class Node:
     schema: Schema
     opset: int  # the opset at which it was verified
@@ -87,6 +94,7 @@ class Node:
     rule: Rule | None = None
     source: onnx.NodeProto | None = None  # an imported node's name and notes; all of a foreign one
     inline: Callable[[Node], Sequence[Value]] | None = None  # for a call of a local function
+    update: StatisticsUpdate | None = None  # which holds only if this node is read
     op: str = field(init=False)
     outputs: list[Value] = field(init=False, factory=list)
     serial: int = field(init=False, factory=next_serial)

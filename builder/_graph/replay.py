@@ -1,6 +1,6 @@
 """Copies of nodes, in the open frame of the same graph or of another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from builder._array import core
 from builder._graph import loops
@@ -59,8 +59,14 @@ class Replay:
             return self._copy_frame(taken, outputs)
         copies = self._copy_loop(node, node.body, outputs) if node.body else self._copy_if(node, outputs)
         if owner := self._frames[node.frames[0]].owner:
-            owner.source = node.source
+            owner.source, owner.update = node.source, node.update
+        self._keep_states(zip(outputs, copies, strict=True))
         return copies
+
+    def _keep_states(self, pairs: Iterable[tuple[Value, Value]]) -> None:
+        """Within one graph, the copy of a state's value is a value of that state too."""
+        state_of = self.graph.state_of
+        state_of.update({new: state_of[old] for old, new in pairs if old in state_of})
 
     def _copy_nodes(self, *frames: Frame) -> None:
         graph, copies = self.graph, self._copies
@@ -106,6 +112,7 @@ class Replay:
         for formal, copy in formals.items():
             copy._name = formal.name
         self._copies.update(formals)
+        self._keep_states(formals.items())
         with self.graph.inside(body):
             body.outputs = self._copy_frame(old, outputs)
             body.proceed = None if old.proceed is None else self[old.proceed]

@@ -1,6 +1,6 @@
 """The part of a graph that some values need."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from builder._graph.node import Body, Frame, Node
@@ -10,12 +10,18 @@ from builder._value import Value
 class Live:
     """The values and nodes that `outputs` depend on. Of an If or a loop, only the outputs that are read count.
 
-    The walk enters neither nodes made before the serial `since` nor those outside the frame `within`. With
-    `rules`, it also keeps what users' gradient rules need.
+    The walk enters neither nodes made before the serial `since` nor those outside the frame `within`, and
+    goes no further than `ends`. With `rules`, it also keeps what users' gradient rules need.
     """
 
     def __init__(
-        self, outputs: Iterable[Value], since: int = 0, within: Frame | None = None, *, rules: bool = False
+        self,
+        outputs: Iterable[Value],
+        since: int = 0,
+        within: Frame | None = None,
+        *,
+        rules: bool = False,
+        ends: Container[Value] = frozenset(),
     ) -> None:
         self.values: dict[Value, None] = {}  # an ordered set
         self.rules = rules
@@ -31,7 +37,7 @@ class Live:
             node = value._node
             maker = node or value._frame.owner
             early = maker and maker.serial < since and not maker.frame.owner  # a loop feeds its early nodes too
-            if maker is None or early or (within and not maker.frame.sees(within)):
+            if maker is None or early or value in ends or (within and not maker.frame.sees(within)):
                 self._ends.append(value)
                 continue
             if node is None or node.branches or node.body:

@@ -7,11 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from builder._array import random, reductions
-from builder._array.core import op
+from builder._array.core import op, stop_gradient
 from builder._array.elementwise import where
+from builder._decompositions.common import widened
 from builder._decompositions.normalizations import per_channel
 from builder._graph import branches
 from builder._graph.literals import lift
+from builder._graph.statistics import mark_update
 from builder._nn.layer import Layer, fraction
 from builder._value import Value
 from verify._types import at_least_float32
@@ -47,7 +49,10 @@ class Dropout(Layer):
 
 
 class BatchNorm(Layer):
-    """Normalizes each channel (axis 1): by the batch in training, and else by running statistics."""
+    """Normalizes each channel (axis 1): by the batch in training, and else by running statistics.
+
+    A training step updates those once for each call whose result it reads.
+    """
 
     def __init__(
         self,
@@ -79,39 +84,52 @@ class BatchNorm(Layer):
             self._make("weight", np.ones(self._shape), x.dtype)
             self._make("bias", np.zeros(self._shape), x.dtype)
         if self._tracks:
-            self._make("running_mean", np.zeros(self._shape), x.dtype, "state")
-            self._make("running_var", np.ones(self._shape), x.dtype, "state")
+            self._check_float(x.dtype)
+            dtype = at_least_float32(x.dtype)  # in 16 bits a small update rounds away, and a variance can overflow
+            self._make("running_mean", np.zeros(self._shape), dtype, "state")
+            self._make("running_var", np.ones(self._shape), dtype, "state")
 
     def _forward(self, x: Value) -> Value:
+        self._check_float(x.dtype)
         self._check_reuse(x, self._channels(x), self._shape)
-        return _by_mode(x, self._by_batch, self._by_running) if self._tracks else self._by_batch(x)
+        return self._by_mode(x) if self._tracks else self._by_batch(x)
 
     def _apply(self, x: Value, weight: Value, bias: Value, running_mean: Value, running_var: Value) -> Value:
         """The layer's result with the weights and states of an imported model."""
         self._made = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
         self._graph, self._shape = x._graph, list(weight.shape)
-        return _by_mode(x, self._by_batch, self._by_running)
+        return self._by_mode(x)
+
+    def _by_mode(self, x: Value) -> Value:
+        y = _by_mode(x, self._by_batch, self._by_running)
+        if not x._graph.in_eval_mode:
+            mark_update(y, [self._made["running_mean"], self._made["running_var"]])
+        return y
 
     def _by_batch(self, x: Value) -> Value:
         # Primitive ops, because onnxruntime's training-mode BatchNormalization overwrites its inputs.
-        others = [0, *range(2, x.ndim)]
-        mean = x.mean(others)
-        centred = x - per_channel(mean, x)
+        others, wide = [0, *range(2, x.ndim)], widened(x)
+        mean = wide.mean(others)
+        centred = wide - per_channel(mean, x)
         var = (centred * centred).mean(others)
         if self._tracks:
-            self._track(mean, var, lift(x._graph, reductions.count_along(x, others), at_least_float32(x.dtype)))
-        scale = self._made.get("weight", 1) / (var + self._eps).sqrt()
+            self._track(mean, var, lift(x._graph, reductions.count_along(x, others), wide.dtype))
+        scale = (widened(self._made["weight"]) if self._affine else 1) / (var + self._eps).sqrt()
         y = centred * per_channel(scale, x)
-        return y + per_channel(self._made["bias"], x) if self._affine else y
+        return (y + per_channel(widened(self._made["bias"]), x) if self._affine else y).astype(x.dtype)
 
     def _track(self, mean: Value, var: Value, count: Value) -> None:
         # One value says nothing about the variance, so it leaves the running one as it is.
-        unbiased = where(count > 1, var * (count / (count - 1)).astype(var.dtype), self._made["running_var"])
+        unbiased = where(count > 1, var * (count / (count - 1)), widened(self._made["running_var"]))
         for name, batch in (("running_mean", mean), ("running_var", unbiased)):
             state = self._made[name]
-            branches.assign(state._graph, state, state + (batch - state) * self._momentum)
+            old = widened(state)
+            new = old + (stop_gradient(batch) - old) * self._momentum
+            branches.assign(state._graph, state, new.astype(state.dtype))
 
     def _by_running(self, x: Value) -> Value:
-        scale = self._made.get("weight", np.ones(self._shape, x.dtype))
-        bias = self._made.get("bias", np.zeros(self._shape, x.dtype))
-        return op("BatchNormalization", x, scale, bias, self.running_mean, self.running_var, epsilon=self._eps)
+        made, dtype = self._made, at_least_float32(x.dtype)
+        scale = made["weight"].astype(dtype) if self._affine else np.ones(self._shape, dtype)
+        bias = made["bias"].astype(dtype) if self._affine else np.zeros(self._shape, dtype)
+        inputs = widened(x), scale, bias, made["running_mean"].astype(dtype), made["running_var"].astype(dtype)
+        return op("BatchNormalization", *inputs, epsilon=self._eps).astype(x.dtype)

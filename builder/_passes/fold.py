@@ -13,13 +13,13 @@ from builder._errors import ConversionError, FeedError, RunError
 from builder._graph.graph import Graph
 from builder._graph.node import Frame, Node
 from builder._opsets.steps import Rewritten
-from builder._passes.copy import Copy
+from builder._passes.unread import WithoutUnreadUpdates
 from builder._runtime.session import Session
 from builder._value import Value
 from verify._types import FLOAT32, Array, elem_type
 
 
-class Folding(Copy):
+class Folding(WithoutUnreadUpdates):
     """`frozen` holds the weights that the model will carry as constants."""
 
     def __init__(

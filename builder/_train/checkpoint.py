@@ -67,6 +67,10 @@ def _read(path: Path, step: Step, state: State) -> tuple[dict[str, Array], dict[
         arrays |= _first_masters(arrays, current)
     arrays = _with_optional_arrays(arrays, current)
     weights = {name: array for name, array in arrays.items() if not name.startswith("optim.")}
+    for name in weights.keys() & state.graph.states.keys():
+        # Older files hold the running statistics of a 16-bit BatchNorm in 16 bits.
+        if weights[name].dtype.name in ("float16", "bfloat16") and current[name].dtype == np.float32:
+            arrays[name] = weights[name] = weights[name].astype(np.float32)
     if difference := _difference(weights, state.graph.arrays):
         raise CheckpointError(
             f"{label} is a checkpoint of another model: {difference}. Build the same model, "

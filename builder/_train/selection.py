@@ -1,7 +1,8 @@
 """Which weights a trainer trains, and which assignments it runs."""
 
+import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
@@ -11,12 +12,22 @@ from attrs import evolve, fields_dict, frozen
 from builder._errors import BuildError
 from builder._graph.graph import Graph
 from builder._graph.origin import user_stacklevel
+from builder._graph.statistics import after_step, live_up_to_statistics, updates_in
 from builder._graph.walk import Live
 from builder._train.optimizers import Optimizer
 from builder._value import Value
 
 Selection = Iterable[Value | str] | Value | str
 Params = Iterable[Value | str | Mapping[str, Any]] | Value | str
+
+# The last parts of PyTorch's names, such as "bias", "in_proj_bias" and "weight_hh_l0_reverse".
+_PYTORCH_NAME = re.compile(r"((in|q|k|v)_proj_)?(?P<role>weight|bias)(_[kv]|_(ih|hh|hr)(_l\d+(_reverse)?)?)?")
+# Those of the inputs after the first.
+_INPUT_ROLES = {
+    "MatMul": ("weight",),
+    **dict.fromkeys(["Conv", "ConvTranspose", "Gemm"], ("weight", "bias")),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], ("weight", "weight", "bias")),
+}
 
 
 @frozen
@@ -67,7 +78,7 @@ def select(graph: Graph, selection: Selection, among: Mapping[str, Value], what:
     for item in [selection] if isinstance(selection, Value | str) else selection:
         if isinstance(item, str):
             label = item
-            chosen[label] = [among[item]] if item in among else [v for n, v in among.items() if fnmatchcase(n, item)]
+            chosen[label] = [among[item]] if item in among else _matches(graph, item, among)
         else:
             graph.check_own(item)
             label = item.name
@@ -77,19 +88,52 @@ def select(graph: Graph, selection: Selection, among: Mapping[str, Value], what:
     return chosen
 
 
-def assignments(graph: Graph, roots: Live, updates: Selection | None) -> dict[Value, Value]:
-    """Each state that the step assigns, with its value after the step."""
-    read = {graph.state_of[value] for value in roots.values if value in graph.state_of}
-    for states in select(graph, () if updates is None else updates, graph.states, "state").values():
-        read.update(states)
-    final = {state: graph.read(state) for state in graph.states.values()}
-    assigned = {state: value for state, value in final.items() if value is not graph.stored[state]}
-    if idle := [state.name for state in assigned if state not in read]:
+def _matches(graph: Graph, glob: str, among: Mapping[str, Value]) -> list[Value]:
+    """A glob that ends in ".bias" or ".weight" also matches the biases or weights that go by other names."""
+    modules, _, role = glob.rpartition(".")
+    uses = _imported_roles(graph) if role in ("weight", "bias") else {}
+
+    def matches(name: str, value: Value) -> bool:
+        module, _, last = name.rpartition(".")
+        known = _PYTORCH_NAME.fullmatch(last)
+        own_role = known["role"] if known else uses.get(value)
+        return fnmatchcase(name, glob) or (own_role == role and fnmatchcase(module, modules))
+
+    return [value for name, value in among.items() if matches(name, value)]
+
+
+def _imported_roles(graph: Graph) -> dict[Value, str]:
+    """The role of each imported param, by its use. Exporters rename the params that they fold."""
+    return {
+        value: role
+        for node in Live(graph.outputs.values()).nodes
+        for value, role in zip(node.inputs[1:], _INPUT_ROLES.get(node.op, ()), strict=False)
+        if value is not None and value._kind == "param"
+    }
+
+
+def assignments(graph: Graph, results: Sequence[Value], updates: Selection | None) -> dict[Value, Value]:
+    """Each state that a step with these `results` assigns, with its value after the step."""
+    live = live_up_to_statistics(graph, results)
+    read = {graph.state_of[value] for value in live.values if value in graph.state_of}
+    updated = {state for update in updates_in(live) for state in update.states}
+    named = set(chain.from_iterable(select(graph, () if updates is None else updates, graph.states, "state").values()))
+    assigned, idle = {}, []
+    for state in graph.states.values():
+        if graph.read(state) is graph.stored[state]:
+            continue
+        if state in updated or (state in read and state in graph.assigned_by_user):
+            assigned[state] = after_step(graph, state, all_updates=False)
+        elif state in named:
+            assigned[state] = after_step(graph, state, all_updates=True)
+        elif state in graph.assigned_by_user:
+            idle.append(state.name)
+    if idle:
         warn(
             f"This trainer does not run the assignments to {idle}, which its loss and metrics do not read. "
             "To run them, name the states in updates=[...]."
         )
-    return {state: value for state, value in assigned.items() if state in read}
+    return assigned
 
 
 def warn(message: str) -> None:

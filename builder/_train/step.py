@@ -36,7 +36,7 @@ class Step:
         check_names(source)
         self._source = source
         groups, chosen = select_params(source, params, recipe.optimizer)
-        assigned = assignments(source, Live([loss, *metrics.values()]), updates)
+        assigned = assignments(source, [loss, *metrics.values()], updates)
         stored = [source.stored[state] for state in assigned]
         needed = [loss, *metrics.values(), *assigned.values(), *stored, *groups]
         copy = Lowering(source, needed, groups if for_cpu else ())
