@@ -139,3 +139,15 @@ def test_misuse_is_refused_and_leaves_no_weights(b, call, words):
     with pytest.raises(BuildError, match=words):
         call(b.input("x", "float32", [2, 3, 4]))
     assert not b.params
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_chunks_give_the_state_of_the_whole_sequence(b, kind):
+    """The second sequence ends in the first chunk, so it has a length of 0 in the second."""
+    x, layer = b.input("x", "float32", ["N", 4, 3]), getattr(nn, kind)(5, batch_first=True, num_layers=2)
+    _, whole = layer(x, lengths=[4, 1])
+    _, chunked = layer(x[:, 2:], layer(x[:, :2], lengths=[2, 1])[1], lengths=[2, 0])
+    feeds = {"x": sample(2, 4, 3, dtype="float32")}
+    for found, expected in zip(chunked, whole, strict=True) if kind == "LSTM" else [(chunked, whole)]:
+        assert_allclose(*b.run([found, expected], feeds), atol=1e-6)
+        assert_allclose(*b.run([*b.grad(found, [x]), *b.grad(expected, [x])], feeds), atol=1e-6)

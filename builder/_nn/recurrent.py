@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from builder._array import core
 from builder._array.core import op
+from builder._array.elementwise import where
 from builder._nn.layer import Module, fraction, unless, whole
 from builder._nn.regularizers import Dropout
 from builder._value import Operand, Value
@@ -72,7 +73,7 @@ class _Recurrent(Module):
                 inputs += [None if counts is None else counts.astype("int32"), *(first[level] for first in firsts)]
                 y, *states = x._graph.emit(self._OP, inputs, attrs | self._attrs(), 1 + len(starts))
                 y = y.squeeze(1) if ways == 1 else y.swapaxes(1, 2).reshape(steps, batch, ways * self._hidden)
-                lasts.append(states)
+                lasts.append([_rested(*pair, counts) for pair in zip(states, (f[level] for f in firsts), strict=True)])
             return [y.swapaxes(0, 1) if self._batch_first else y, *map(_joined, zip(*lasts, strict=True))]
 
     def _by_level(self, start: Operand | None, x: Value, batch: Any) -> Sequence[Value | None]:
@@ -162,6 +163,11 @@ class LSTM(_Recurrent):
 
 def _parts(x: Value, count: int) -> Sequence[Value]:
     return x._graph.emit("Split", [x, [x.shape[0] // count] * count], {}, count) if count > 1 else [x]
+
+
+def _rested(last: Value, first: Value | None, lengths: Value | None) -> Value:
+    """A sequence of no steps keeps its first state, where the op gives zeros."""
+    return last if first is None or lengths is None else where(lengths.unsqueeze(1) == 0, first, last)
 
 
 def _joined(parts: Sequence[Value]) -> Value:
