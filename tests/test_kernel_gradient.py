@@ -18,7 +18,7 @@ def test_a_product_for_each_tap_matches_finite_differences(case, symbolic):
     x, w = b.input("x", image.dtype, sizes), b.input("w", kernel.dtype, kernel.shape)
     (y,) = b.emit(case.op, [x, w], case.attrs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(conv, "_LARGE_IMAGE", 0)
+        patch.setattr(conv, "LARGE_IMAGE", 0)
         patch.setattr(conv, "_MOST_TAPS", 1000)
         assert "Concat" in [node.op_type for node in b.nodes(b.grad(y, [w]))]
         check_gradients(y, [w], {"x": image, "w": kernel}, samples=8)

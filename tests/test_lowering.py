@@ -22,7 +22,7 @@ windows = st.builds(
 def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "_LEAST_WORK", 0)
-        patch.setattr(convolution, "_DIRECT", 1e9)
+        patch.setattr(convolution, "_direct_cost", lambda *_: np.inf)
         yield
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from builder._array import core
 from builder._array.core import op
+from builder._autodiff.rules.conv import LARGE_IMAGE
 from builder._graph.node import Node
 from builder._lowering.layout import Layout, is_image, per_channel
 from builder._lowering.winograd import Tiling, tilings
@@ -21,10 +22,14 @@ from verify._window import Window, read_windows
 _LEAST_WORK = 50_000  # below it, starting the extra ops costs more than they save
 _LONGEST_SIDE = 128  # the matrices grow with its square, and beyond it they never pay
 _DIRECT = 1.4  # how much slower than a matrix product Conv and its gradients run
+_SMALL_DIRECT = 3  # the same on small images, where the kernel's gradient is a Conv with a large window
+_THIN = 2  # how much slower than a large product that with a transform's small matrix runs
+_LEAST_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
 _TRAFFIC = 25  # the cost of writing an element and reading it back
 
 
-def lowered(node: Node, layout: Layout, input_varies: bool) -> Value | None:
+def lowered(node: Node, layout: Layout, input_varies: bool, stored: Array | None) -> Value | None:
+    """`stored` is the kernel's array, if the kernel is a weight and not computed from one."""
     x, w, *bias = node.operands
     if not (is_image(x) and is_image(node.y) and core.fixed_shape(w)) or node.attr("group") != 1:
         return None
@@ -34,11 +39,17 @@ def lowered(node: Node, layout: Layout, input_varies: bool) -> Value | None:
     filters, *patch = w.shape
     if not input_varies and math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1:
         y = _by_patches(x, w, windows)
-    elif plan := _cheapest(x, w, windows, _direct_cost(node, x in layout)):
+    elif plan := _cheapest(x, w, windows, _direct_cost(node, x in layout), stored is not None and _is_dense(stored)):
         y = _by_tiles(layout.turned(x), w, *plan)
     else:
         return None
     return layout.restored(y + per_channel(bias[0], y) if bias else y, node.y)
+
+
+def _is_dense(kernel: Array) -> bool:
+    """Tiles of two add taps up, so a zero tap, as in a masked or pruned kernel, hides its input only up to rounding."""
+    used = np.count_nonzero(kernel, axis=(2, 3))
+    return bool(used.sum() >= _LEAST_DENSITY * np.count_nonzero(used) * kernel[0, 0].size)
 
 
 def _by_patches(x: Value, w: Value, windows: Sequence[Window]) -> Value:
@@ -88,16 +99,19 @@ def _direct_cost(node: Node, is_turned: bool) -> float:
     before, after = (math.prod(value.shape[1:]) for value in (node.x, node.y))
     patches: float = after * w.size / w.shape[0] ** 2
     turns: float = (4 if is_turned else 1) * (before + after)
-    return 3 * patches * (int(w.shape[0]) * _DIRECT + _TRAFFIC) + turns * _TRAFFIC
+    slowdown = _DIRECT if before >= LARGE_IMAGE else _SMALL_DIRECT
+    return 3 * patches * (int(w.shape[0]) * slowdown + _TRAFFIC) + turns * _TRAFFIC
 
 
-def _cheapest(x: Value, w: Value, windows: Sequence[Window], limit: float) -> tuple[Tiling, Tiling] | None:
+def _cheapest(
+    x: Value, w: Value, windows: Sequence[Window], limit: float, in_pairs: bool
+) -> tuple[Tiling, Tiling] | None:
     (batch, channels, height, width), filters = x.shape, w.shape[0]
     if max(height, width, *(window.kernel for window in windows)) > _LONGEST_SIDE:
         return None
 
     def transform(matrix: Array, others: int) -> float:
-        return 0 if _is_identity(matrix) else 2 * others * (matrix.size + _TRAFFIC * max(matrix.shape))
+        return 0 if _is_identity(matrix) else 2 * others * (_THIN * matrix.size + _TRAFFIC * max(matrix.shape))
 
     def cost(plan: tuple[Tiling, Tiling]) -> float:
         down, across = plan
@@ -113,5 +127,5 @@ def _cheapest(x: Value, w: Value, windows: Sequence[Window], limit: float) -> tu
             + kernels * copies * 1.5 * _TRAFFIC / max(batch if isinstance(batch, int) else core.USUAL_SIZE, 1)
         )
 
-    best = min(product(tilings(windows[0], height), tilings(windows[1], width)), key=cost)
+    best = min(product(tilings(windows[0], height, in_pairs), tilings(windows[1], width, in_pairs)), key=cost)
     return best if cost(best) < limit else None

@@ -25,6 +25,7 @@ class Lowering(KeyedFolding):
 
     def __init__(self, source: Graph, outputs: Iterable[Value], trained: Collection[Value]) -> None:
         self._trained, self._varying, self._layout = set(trained), set[Value](), Layout()
+        self._weights = source.arrays
         super().__init__(source, outputs, training=True)
 
     def outer(self, value: Value) -> Value:
@@ -54,8 +55,10 @@ class Lowering(KeyedFolding):
         result = None
         if node.op == "Conv":
             # A NaN spreads further in a matrix product. That is harmless only if it spoils the step anyway.
-            if node.operands[1] in self._varying:
-                result = convolution.lowered(node, self._layout, node.x in self._varying or node.x._kind == "formal")
+            if (kernel := node.operands[1]) in self._varying:
+                input_varies = node.x in self._varying or node.x._kind == "formal"
+                stored = self._weights[kernel.name] if kernel._kind == "param" else None
+                result = convolution.lowered(node, self._layout, input_varies, stored)
         elif node.op == "Mul" and (result := gelu.fused(node)) is not None:
             return [result]
         elif any(x in self._layout for x in node.operands):

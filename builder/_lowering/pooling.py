@@ -42,11 +42,9 @@ def _average(image: Value, down: int, across: int) -> Value:
 def _largest(image: Value, down: int, across: int) -> Value:
     height, width, batch, channels = core.dims(image)
     node = image._node
-    # A Relu or a bias keeps the order within a window, so it can wait until there are fewer elements.
+    # A Relu can wait until there are fewer elements. A bias cannot, since its rounding makes ties.
     if node and node.op == "Relu":
         return _largest(node.x, down, across).relu()
-    if node and node.op == "Add" and node.x.ndim == 4 and node.operands[1].ndim <= 2:
-        return _largest(node.x, down, across) + node.operands[1]
     # Across and then down, so that the first of equal maxima wins, as in MaxPool.
     rows = _first_maximum(_windows(image, down, across), 2)
     rows = rows.reshape(height // down, down, width // across * batch * channels)

@@ -1,8 +1,10 @@
-"""A convolution along one axis as three matrices, by the method of Winograd, Toom and Cook.
+"""A convolution along one axis as three matrices, by Winograd's minimal filtering.
 
-`m` outputs of a filter with `r` taps are the transpose of a product of two polynomials. Evaluating both at
-`m + r - 1` points, multiplying there and interpolating back takes that many products, instead of `m * r`.
-A stride splits the taps into phases, each of which is such a filter on its own subset of the input.
+Two outputs of a filter with `r` taps take `r + 1` products instead of `2 * r`. A stride splits the taps into phases,
+each of which is such a filter on its own subset of the input, and a long filter is the sum of short ones.
+
+A tile has at most two outputs, since each then takes only products of inputs in its own receptive field. In a larger
+tile the other inputs cancel only up to rounding, which turns an exact zero into noise and lets a fill value leak out.
 """
 
 import math
@@ -14,9 +16,18 @@ from attrs import frozen
 from verify._types import Array
 from verify._window import Window
 
-# With infinity, six points. More would cost too many of float32's digits.
-_POINTS = 0, 1, -1, 2, -0.5
-MOST_OUTPUTS = 4
+# For two outputs, by the number of taps: the matrices for the inputs, the taps and the outputs. Those for the inputs
+# hold powers of two, so that equal inputs give equal outputs, and halve each sum, so that none overflows.
+_PAIRS = {
+    1: ([[1, 0], [0, 1]], [[1], [1]], [[1, 0], [0, 1]]),
+    2: ([[0.5, -0.5, 0], [0, 1, 0], [0, -0.5, 0.5]], [[2, 0], [1, 1], [0, 2]], [[1, 1, 0], [0, 1, 1]]),
+    3: (
+        [[0.5, 0, -0.5, 0], [0, 0.5, 0.5, 0], [0, -0.5, 0.5, 0], [0, -0.5, 0, 0.5]],
+        [[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]],
+        [[1, 1, 1, 0], [0, 1, -1, 1]],
+    ),
+}
+_MOST_TAPS = max(_PAIRS)
 
 
 @frozen(eq=False)
@@ -36,23 +47,23 @@ class Tiling:
         return int(self.inputs.shape[1])
 
 
-def tilings(window: Window, size: int) -> Iterator[Tiling]:
-    """One for each number of outputs in a tile that is accurate."""
+def tilings(window: Window, size: int, in_pairs: bool = True) -> Iterator[Tiling]:
+    """Tiles of one output, which take the convolution's own products, and tiles of two if those take fewer."""
     phases: dict[int, list[int]] = {}
     for tap in range(window.kernel):
         phases.setdefault(tap * window.dilation % window.stride, []).append(tap)
-    longest = max(map(len, phases.values()))
-    for outputs in range(1, MOST_OUTPUTS + 1):
-        if outputs == 1 or (longest > 1 and outputs + longest <= len(_POINTS) + 2):
-            yield _tiling(window, size, list(phases.values()), outputs)
+    runs = [taps[first : first + _MOST_TAPS] for taps in phases.values() for first in range(0, len(taps), _MOST_TAPS)]
+    yield _tiling(window, size, runs, 1)
+    if in_pairs and len(runs) < window.kernel:
+        yield _tiling(window, size, runs, 2)
 
 
-def _tiling(window: Window, size: int, phases: list[list[int]], length: int) -> Tiling:
+def _tiling(window: Window, size: int, runs: list[list[int]], length: int) -> Tiling:
     count = window.count(size)
     spacing = window.dilation // math.gcd(window.dilation, window.stride)  # of the outputs that share inputs
     firsts = np.array([first for first in range(count) if first // spacing % length == 0])
     parts = []
-    for taps in phases:
+    for taps in runs:
         inputs, filters, outputs = _matrices(length, len(taps))
         steps = firsts[:, None] + spacing * np.arange(len(inputs))  # [tile, step]
         reads = steps * window.stride + taps[0] * window.dilation - window.begin
@@ -60,25 +71,14 @@ def _tiling(window: Window, size: int, phases: list[list[int]], length: int) -> 
             (
                 np.einsum("ps,tsi->pti", inputs, reads[..., None] == np.arange(size)),
                 filters @ np.eye(window.kernel)[taps],
-                np.einsum("sp,tso->pot", outputs, steps[:, :length, None] == np.arange(count)),
+                np.einsum("op,toi->pit", outputs, steps[:, :length, None] == np.arange(count)),
             )
         )
     inputs, filters, outputs = map(np.concatenate, zip(*parts, strict=True))
     return Tiling(inputs, filters, outputs.swapaxes(0, 1))
 
 
-def _matrices(outputs: int, taps: int) -> tuple[Array, Array, Array]:
-    points = outputs + taps - 1
-    if taps == 1:
-        return np.eye(points), np.ones((points, 1)), np.eye(points)
+def _matrices(outputs: int, taps: int) -> list[Array]:
     if outputs == 1:
-        return np.eye(points), np.eye(points), np.ones((1, points))
-
-    def values(terms: int) -> Array:
-        """From a polynomial's coefficients to its values. That at infinity is the last coefficient."""
-        return np.vstack([np.vander(_POINTS[: points - 1], terms, increasing=True), np.eye(terms)[-1]])
-
-    # Scaled so that the matrix for the inputs is exact in binary, and the fractions fall to the few taps.
-    interpolation = np.linalg.inv(values(points)).T
-    scale = np.abs(interpolation[np.arange(points), [points - 2] * (points - 1) + [-1]])[:, None]
-    return np.round(interpolation / scale * 2**10) / 2**10, values(taps) * scale, values(outputs).T
+        return [np.eye(taps), np.eye(taps), np.ones((1, taps))]
+    return [np.array(matrix, float) for matrix in _PAIRS[taps]]

@@ -16,8 +16,6 @@ from builder._value import Value
 from verify._sizes import product
 from verify._types import FLOAT32
 
-_STEEPEST = float(np.finfo(FLOAT32).max)
-
 
 class Tuning(Simplification):
     """Some forms for the `cotangents` let a NaN through where the plain one stops it, and so on to a weight.
@@ -78,16 +76,9 @@ class Tuning(Simplification):
         for kept, other in ((then, otherwise), (otherwise, then)):
             if kept in self._cotangents and _is_zero(other):
                 self.hopes = True
-                if_true = self[kept] * self._as_float(self[condition])
+                if_true = self[kept] * self[condition].astype(FLOAT32)
                 return if_true if kept is then else self[kept] - if_true
         return None
-
-    def _as_float(self, mask: Value) -> Value:
-        test = self._maker(mask, "Greater")
-        if test and self._maker(test.x, "Relu") and test.x.dtype == FLOAT32 and _is_zero(test.operands[1]):
-            # One pass for two. It differs only below 3e-39, where it gives a slope from within the Relu's kink.
-            return op("HardSigmoid", test.x, alpha=_STEEPEST, beta=0.0)
-        return mask.astype(FLOAT32)
 
     def _rows_summed(self, node: Node) -> Value | None:
         """A scatter that adds whole rows to a matrix of zeros."""

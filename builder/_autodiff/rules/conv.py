@@ -23,7 +23,7 @@ from builder._opsets.steps import Inexact
 from builder._value import Value
 from verify._window import Window, read_windows
 
-_MOST_TAPS, _LARGE_IMAGE = 27, 4096
+_MOST_TAPS, LARGE_IMAGE = 27, 4096
 
 REMARKS["Conv"] = "Refused for a SAME auto_pad that may ask for pads below -1, on which implementations disagree."
 REMARKS["ConvTranspose"] = (
@@ -86,7 +86,7 @@ def _is_faster_by_taps(x: Value, g: Value, windows: Sequence[Window]) -> bool:
     """Conv has no fast kernel for a window as large as `g`. Slices with steps need opset 10."""
     taps, size = math.prod(window.kernel for window in windows), math.prod(core.dims(x)[1:])
     few = isinstance(taps, int) and taps <= _MOST_TAPS and isinstance(x.shape[1], int) and isinstance(g.shape[1], int)
-    return few and g._graph.opset >= 10 and (not isinstance(size, int) or size >= _LARGE_IMAGE)
+    return few and g._graph.opset >= 10 and (not isinstance(size, int) or size >= LARGE_IMAGE)
 
 
 def _by_taps(padded: Value, g: Value, windows: Sequence[Window], group: int) -> Value:
