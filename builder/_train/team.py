@@ -10,7 +10,9 @@ import os
 import sys
 import weakref
 import zlib
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from fractions import Fraction
 from functools import cache
 from typing import Any, TypeVar
 
@@ -23,6 +25,7 @@ from verify._types import Array
 
 T = TypeVar("T")
 _OPENING = 256  # bytes: most messages need no second exchange
+_MOST_SENT = 2**28  # bytes in one call. Open MPI's counts are 32-bit ints.
 _OURS = _errors.FeedError, _errors.CheckpointError, _errors.NonFiniteError, BuildError
 _RAISED_EVERYWHERE = (*_OURS, FileNotFoundError, OSError, ValueError)  # anything else is a RunError on other ranks
 
@@ -31,7 +34,11 @@ class Alone:
     """A team of one."""
 
     rank, size = 0, 1
-    threads: int | None = None  # each rank's part of its machine
+
+    @property
+    def threads(self) -> int | None:
+        """This rank's share of the cores that it may use."""
+        return None
 
     def gather(self, what: str, produce: Callable[[], T]) -> list[T]:
         """What `produce` gives on each rank, through JSON. If it raises on one, this raises on all."""
@@ -48,11 +55,18 @@ class Team(Alone):
 
         self._comm = comm.Dup()  # so that our messages never meet the user's
         self.rank, self.size = comm.rank, comm.size
-        # Ranks that may use the same cores split them.
         places = self.gather("a new team", lambda: [MPI.Get_processor_name(), _cores()])
-        self.threads = max(1, len(_cores()) // places.count(places[self.rank]))
+        machine = places[self.rank][0]
+        self._sharers = Counter(core for name, cores in places if name == machine for core in cores)
         self._agreed: dict[Hashable, weakref.ref[Array]] = {}
+        self._crashed = False
+        sys.addaudithook(self._watch)
         atexit.register(self._leave)
+
+    @property
+    def threads(self) -> int:
+        """Ranks that may use the same core split it. The affinity mask may have changed since the team was made."""
+        return max(1, int(sum(Fraction(1, self._sharers[core] or self.size) for core in _cores())))
 
     def gather(self, what: str, produce: Callable[[], T]) -> list[T]:
         return [json.loads(data) for data in self.gather_bytes(what, lambda: json.dumps(produce()).encode())]
@@ -81,7 +95,8 @@ class Team(Alone):
         """Sums in place. It must follow a meeting at once, which shows that all ranks are here."""
         from mpi4py import MPI
 
-        self._comm.Allreduce(MPI.IN_PLACE, buffer)
+        for part in _parts(buffer, _MOST_SENT):
+            self._comm.Allreduce(MPI.IN_PLACE, part)
 
     def first_ranks(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Only the arrays that differ are sent, so equal ones stay what they are, such as memory maps."""
@@ -94,7 +109,8 @@ class Team(Alone):
         for name, first in prints[0].items():
             if any(other[name] != first for other in prints):
                 agreed[name] = arrays[name] if self.rank == 0 else np.empty(arrays[name].shape, arrays[name].dtype)
-                self._comm.Bcast(as_bytes(agreed[name]))
+                for part in _parts(as_bytes(agreed[name]).reshape(-1), _MOST_SENT):
+                    self._comm.Bcast(part)
         return agreed
 
     def note_agreed(self, key: Hashable, array: Array) -> None:
@@ -112,10 +128,19 @@ class Team(Alone):
         lengths = [int.from_bytes(openings[start : start + 8]) for start in starts]
         if 8 + max(lengths) <= _OPENING:
             return [bytes(openings[start + 8 : start + 8 + n]) for start, n in zip(starts, lengths, strict=True)]
-        longest = max(lengths)
-        whole = bytearray(longest * self.size)
-        self._comm.Allgather(message.ljust(longest), whole)
-        return [bytes(whole[rank * longest : rank * longest + n]) for rank, n in enumerate(lengths)]
+        received = []
+        for part in _parts(np.frombuffer(message.ljust(max(lengths)), np.uint8), _MOST_SENT // self.size):
+            received.append(np.empty((self.size, len(part)), np.uint8))
+            self._comm.Allgather(part, received[-1])
+        return [b"".join(rows[rank].data for rows in received)[:n] for rank, n in enumerate(lengths)]
+
+    def _watch(self, event: str, _: object) -> None:
+        """Notes an exception that ends the program. Only then does this event come with no Python code running.
+
+        `sys.last_value` would not tell, since test runners and consoles set it for errors that they have handled.
+        """
+        if event == "sys.excepthook" and not sys._getframe().f_back:
+            self._crashed = not (hasattr(sys, "ps1") or sys.flags.inspect)  # a prompt goes on
 
     def _leave(self) -> None:
         """MPI's own finalization would wait for ranks that are waiting for this one."""
@@ -123,7 +148,7 @@ class Team(Alone):
 
         if MPI.Is_finalized():
             return
-        if hasattr(sys, "last_value"):  # an exception has ended the program
+        if self._crashed:
             sys.stdout.flush()
             sys.stderr.flush()
             self._comm.Abort(1)
@@ -154,6 +179,12 @@ def _keyval(mpi: Any) -> Any:
 
 def _cores() -> list[int]:
     return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _parts(vector: Array, most_bytes: int) -> list[Array]:
+    """Views of `vector` of at most `most_bytes` each."""
+    length = most_bytes // vector.itemsize
+    return [vector[start : start + length] for start in range(0, len(vector), length)]
 
 
 def _fingerprint(array: Array) -> tuple[str, int]:
