@@ -76,7 +76,10 @@ def _float(value: Any) -> float:
 
 
 def _string(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(_instance(str)(value))
+    try:
+        return (value if isinstance(value, bytes) else str(_instance(str)(value)).encode()).decode()
+    except UnicodeError:
+        raise TypeError from None
 
 
 def _tensor(value: Any) -> Any:
@@ -110,10 +113,10 @@ def _each(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
 _KINDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "INT": ("a 64-bit int", _int),
     "FLOAT": ("a float", _float),
-    "STRING": ("a string", _string),
+    "STRING": ("a string of UTF-8 text", _string),
     "INTS": ("a list of 64-bit ints", _each(_int)),
     "FLOATS": ("a list of floats", _each(_float)),
-    "STRINGS": ("a list of strings", _each(_string)),
+    "STRINGS": ("a list of strings of UTF-8 text", _each(_string)),
     "TENSOR": ("a NumPy array", _tensor),
     "SPARSE_TENSOR": ("a SparseTensorProto", _instance(onnx.SparseTensorProto)),
     "GRAPH": ("a GraphProto", _instance(onnx.GraphProto)),

@@ -11,10 +11,11 @@ import numpy as np
 import onnx
 from attrs import Factory, define
 from google.protobuf import json_format, message, text_format
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from verify._findings import ModelFileError
 from verify._protos import as_text, element_bits, is_external, storage_fault, stored_tensors
+from verify._sparse import flat_indices, index_fault, layout_fault
 from verify._types import Array
 
 ModelOrPath: TypeAlias = ModelProto | str | os.PathLike[str]
@@ -29,6 +30,7 @@ _REWRITE = "Correct it, or give a binary model the extension .onnx."
 _SMALLEST_MAPPED = 2**20
 _MOST_COPIED = 4096  # bytes: a smaller tensor keeps no map open
 _MOST_ATTEMPTS = 20
+_ELEMENTS_PER_VALUE, _MOST_EXCESS = 100, 2**27
 _MISTAKEN = {
     rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint. Unpack it, or export the model to ONNX",
     rb"\x1f\x8b": "a gzip archive. Unpack it",
@@ -46,6 +48,8 @@ class ModelFile:
     folder: Path | None
     _label: str = "The model"
     _data: dict[Path, Array] = Factory(dict)
+    _dense: dict[bytes, Array] = Factory(dict)
+    _excess: int = 0  # the bytes of `_dense` past _ELEMENTS_PER_VALUE
     _places: dict[tuple[object, ...], tuple[Path, int, int]] = Factory(dict)
 
     def array(self, tensor: TensorProto) -> Array:
@@ -65,9 +69,33 @@ class ModelFile:
         except (ValueError, OverflowError) as error:
             raise self._error(tensor, f"cannot be decoded ({_brief(error)}). Export the model again.") from None
 
+    def dense(self, tensor: SparseTensorProto) -> Array:
+        """A sparse tensor's elements. The limit is for the model, so that a small file cannot fill the memory."""
+        if fault := layout_fault(tensor):
+            raise self._error(tensor.values, f"{fault}. Export the model again.")
+        if (key := tensor.SerializeToString()) in self._dense:  # a function's constant is read at each call
+            return self._dense[key]
+        values, dims = self.array(tensor.values), list(tensor.dims)
+        indices = self.array(tensor.indices) if values.size else np.zeros(0, np.int64)
+        if fault := index_fault(dims, indices):
+            raise self._error(tensor.values, f"{fault}. Export the model again.")
+        excess = self._excess + max(0, math.prod(dims) - _ELEMENTS_PER_VALUE * values.size) * values.itemsize
+        if excess > _MOST_EXCESS:
+            raise self._error(
+                tensor.values,
+                f"is sparse, and would take {math.prod(dims) * values.itemsize:,} bytes as a dense {dims!s:.80}. "
+                f"A model's sparse tensors may expand to {_ELEMENTS_PER_VALUE} elements for each stored value, and "
+                f"{_MOST_EXCESS >> 20} MiB more in all. Store it dense, or compute with its values and indices.",
+            )
+        dense = np.full(dims, "", object) if values.dtype.kind == "O" else np.zeros(dims, values.dtype)
+        dense.reshape(-1)[flat_indices(dims, indices)] = values
+        self._dense[key], self._excess = dense, excess
+        return dense
+
     def close(self) -> None:
         """Lets go of the data files. A map then lasts only as long as the arrays that view it."""
         self._data.clear()
+        self._dense, self._excess = {}, 0
 
     def _read(self, tensor: TensorProto, path: Path) -> Array:
         if path not in self._data:

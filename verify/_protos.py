@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
@@ -36,6 +36,7 @@ def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
     yield from (tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors))
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
     sparse += (attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor"))
+    sparse += (tensor for attribute in attributes for tensor in attribute.sparse_tensors)
     yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
@@ -61,13 +62,19 @@ def element_bits(data_type: int) -> int:
     return int(packed[1]) if packed else 8 * helper.tensor_dtype_to_np_dtype(data_type).itemsize
 
 
+def dims_fault(dims: Sequence[int]) -> str | None:
+    if len(dims) > MOST_AXES or any(size < 0 for size in dims) or math.prod(filter(None, dims)) >= 2**59:
+        return f"has the dims {list(dims)!s:.80}, which no array can have"
+    return None
+
+
 def storage_fault(tensor: TensorProto) -> str | None:
     """What is wrong with a tensor's dtype, dims or amount of data, as the end of a sentence."""
     if tensor.data_type not in helper.get_all_tensor_dtypes():
         return f"has the data_type {tensor.data_type}, which is no dtype of ONNX"
     dims = list(tensor.dims)
-    if len(dims) > MOST_AXES or any(size < 0 for size in dims) or math.prod(filter(None, dims)) >= 2**59:
-        return f"has the dims {dims!s:.80}, which no array can have"
+    if fault := dims_fault(dims):
+        return fault
     count, bits = math.prod(dims), element_bits(tensor.data_type)
     size = -(-count * bits // 8)
     if tensor.data_type == TensorProto.STRING and (is_external(tensor) or tensor.HasField("raw_data")):

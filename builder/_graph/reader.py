@@ -65,7 +65,7 @@ class Reader:
     def read_graph(self, proto: onnx.GraphProto) -> list[Value]:
         """The outputs of a graph whose inputs are defined."""
         stored = [(tensor.name, self.file.array(tensor), tensor.doc_string) for tensor in proto.initializer]
-        stored += [(tensor.values.name, self._dense(tensor), "") for tensor in proto.sparse_initializer]
+        stored += [(tensor.values.name, self.file.dense(tensor), "") for tensor in proto.sparse_initializer]
         for name, array, note in stored:
             if name not in self.scope.maps[0]:
                 self.initializer(name, array, note)
@@ -205,14 +205,8 @@ class Reader:
     def _value(self, attribute: onnx.AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.SparseTensorProto):
-            return self._dense(value)
+            return self.file.dense(value)
         return self.file.array(value) if isinstance(value, onnx.TensorProto) else value
-
-    def _dense(self, tensor: onnx.SparseTensorProto) -> Array:
-        values, indices = self.file.array(tensor.values), self.file.array(tensor.indices)
-        dense = np.full(tensor.dims, "" if values.dtype.kind == "O" else 0, values.dtype)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
-        return dense
 
     def _constant(self, attrs: Mapping[str, Any]) -> Value:
         ((name, value),) = attrs.items()

@@ -53,6 +53,7 @@ SQUEEZING = """g (float[N] x) => (y) <int64[1] one = {1}, int64[1] zero = {0}> {
     y = If (single) <then_branch = t () => (a) { a = Squeeze (x, zero) }, else_branch = e () => (b) { b = Neg (x) }>
 }"""
 LATIN = main("QQ = Neg (x)", "QQ").SerializeToString().replace(b"QQ", b"\xe9\xe9")
+LATIN_NODE = main("[QQ] y = Neg (x)").SerializeToString().replace(b"QQ", b"\xe9\xe9")
 POOLING = "g (float[1, 1, 8] x) => (y) { y = AveragePool <kernel_shape = [2], dilations = [2]> (x) }"
 PADDING = 'g (float[4] x, int64[2] p) => (y) { y = Pad <mode = "wrap"> (x, p) }'
 
@@ -83,6 +84,7 @@ MODELS = [
     ("graph.repeated", "around", branching("t () => (t) { t = Abs (t) }")),
     ("graph.name", "''", edited(main(), lambda m: m.graph.initializer.add(data_type=1, float_data=[1]))),
     ("graph.name", "UTF-8", ModelProto.FromString(LATIN)),
+    ("model.text", r"node\[0\].name is b'.xe9", ModelProto.FromString(LATIN_NODE)),
     ("graph.outer_output", "'t'", branching("t () => (t) { }")),
     ("graph.order", "reads 'u'", main("y = Neg (u) u = Neg (t) t = Neg (x)")),
     ("graph.cycle", r"through Neg#1\(u\), Add#2", main("t = Add (x, y) u = Neg (t) y = Add (u, y)")),

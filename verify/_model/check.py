@@ -15,6 +15,7 @@ from verify._model.declared import bounded, check_declaration
 from verify._model.functions import register_functions
 from verify._model.scope import UNKNOWN, Known, Run, Scope, domain_of, without_echoes
 from verify._model.target import check_imported_opset
+from verify._model.text import check_text
 from verify._model.walk import walk_function, walk_graph
 from verify._protos import as_text, is_size_name
 from verify._schemas import NEWEST_OPSET
@@ -56,6 +57,7 @@ def check(
     for key, function in scope.run.functions.items():
         if key not in scope.run.visited:
             walk_function(scope, "", function, [UNKNOWN] * len(function.input), None)
+    check_text(scope, model)
     return without_echoes(scope.notes)
 
 

@@ -9,6 +9,7 @@ from verify._constraints import error, warning
 from verify._model.scope import Known, Scope
 from verify._protos import MOST_AXES, is_external, storage_fault
 from verify._sizes import Symbolic, shapes_differ
+from verify._sparse import index_fault, layout_fault
 from verify._types import ELEM_TYPES, MOST_CONTENTS, Type, dtype_name, type_from_proto
 
 error("graph.tensor", [], "A stored tensor has a dtype, and as much data as its dims need.")
@@ -36,18 +37,20 @@ def stored_type(scope: Scope, path: str, tensor: TensorProto) -> Type | None:
 
 def sparse_type(scope: Scope, path: str, tensor: SparseTensorProto) -> Type | None:
     """Nodes read a sparse tensor as a dense one."""
-    values, dims = stored_type(scope, path, tensor.values), tuple(tensor.dims)
-    if values is None or 0 in (values.shape or ()):
-        return values and Type(values.dtype, dims if min(dims, default=0) >= 0 else None)
-    count, indices = math.prod(tensor.values.dims), stored_type(scope, path, tensor.indices)
-    if indices is None:
+    values = stored_type(scope, path, tensor.values)
+    if values is None:
         return None
-    layouts = [("int64", (count,)), ("int64", (count, len(dims)))]
-    if min(dims, default=0) < 1 or values.shape != (count,) or (indices.label, indices.shape) not in layouts:
-        problem = f"The sparse tensor has the dims {list(dims)}, the values {values} and the indices {indices}."
-        scope.report(path, "graph.tensor", problem, "Give it a vector of values, and an int64 index for each.")
+    indices = None
+    if 0 not in tensor.values.dims and (indices := stored_type(scope, path, tensor.indices)) is None:
         return None
-    return Type(values.dtype, dims)
+    fault = layout_fault(tensor)
+    if not fault and indices and (known := indices.array) is not None:
+        fault = index_fault(tensor.dims, known)
+    if fault:
+        fix = "Give it a vector of values, and an int64 index for each."
+        scope.report(path, "graph.tensor", f"The sparse tensor {fault}.", fix)
+        return None
+    return Type(values.dtype, tuple(tensor.dims))
 
 
 def check_declaration(scope: Scope, path: str, proto: TypeProto) -> None:
