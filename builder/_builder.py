@@ -184,6 +184,7 @@ class Builder:
 
     def where(self, condition: Operand, x: Operand, y: Operand) -> Value:
         """NumPy's where: a choice for each element. Unlike `if_`, it computes both sides."""
+        self._graph.check_not_constant_comparison(condition)
         with self._graph.journal:
             return elementwise.where(lift(self._graph, condition), x, y)
 

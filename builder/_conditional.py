@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn
 
 from attrs import Factory, define
 
+from builder._dim import SizeComparison
 from builder._errors import BuildError
 from builder._graph import branches
 from builder._graph.graph import Graph
@@ -189,12 +190,12 @@ class Conditional:
 
 
 def check_condition(graph: Graph, condition: object, fail: Callable[[str], NoReturn]) -> Value:
-    if not isinstance(condition, Value):
+    if not isinstance(condition, Value | SizeComparison):
         fail(
             f"the condition is {condition!r:.80}, not a Value. For a choice that is known now use Python's "
-            "`if`. To test a size for equality, compare value.length(axis)"
+            "`if`. To test a size that has no name, compare value.length(axis)"
         )
-    condition = graph.read(condition)
+    condition = lift(graph, condition)
     type_ = condition._type
     if type_.dtype != BOOL or type_.containers:
         fail(f"the condition is {type_}, not one bool. Compare it with something, as in `x > 0`")
@@ -214,5 +215,5 @@ def _dtype(column: Sequence[Any]) -> DType | None:
 
 def open_conditional(graph: Graph, condition: Value) -> AbstractContextManager[Conditional]:
     conditional = Conditional(graph)
-    check_condition(graph, condition, conditional._fail)
+    condition = check_condition(graph, condition, conditional._fail)
     return conditional._block(lambda: condition)

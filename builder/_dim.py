@@ -7,7 +7,10 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from verify._sizes import Size, Symbolic
+import numpy as np
+
+from builder._graph.origin import called_by_user
+from verify._sizes import Size, Symbolic, unknown
 from verify._types import INT64, Type
 
 if TYPE_CHECKING:
@@ -40,16 +43,87 @@ def _comparison(compare: _Operator) -> _Operator:
     def apply(dim: Dim, other: Any) -> Any:
         with dim._source._graph.journal:
             size = dim._value()
-            return compare(size.astype("float32") if isinstance(other, float) else size, other)
+            fractional = isinstance(other, Real) and not isinstance(other, Integral)
+            return compare(size.astype("float32") if fractional else size, other)
 
     return apply
+
+
+def _equality(compare: _Operator) -> _Operator:
+    at_run_time = _comparison(compare)
+
+    def apply(dim: Dim, other: Any) -> Any:
+        if isinstance(other, str):
+            return compare(str(dim), other)
+        if isinstance(other, np.ndarray):
+            return at_run_time(dim, other)
+        if not isinstance(other, Dim | Real):
+            return NotImplemented
+        if isinstance(other, Dim) and dim._size == other._size:
+            return compare is operator.eq
+        return SizeComparison(dim._source, compare is operator.ne, lambda: at_run_time(dim, other))
+
+    return apply
+
+
+def _on_value(name: str) -> Callable[..., Any]:
+    def apply(comparison: SizeComparison, *others: Any) -> Any:
+        with comparison._source._graph.journal:
+            return getattr(comparison._value(), name)(*others)
+
+    return apply
+
+
+def _on_number(name: str) -> Callable[[SizeComparison, Any], Any]:
+    def number(comparison: SizeComparison) -> Dim:
+        return Dim(unknown(), comparison._source, lambda: comparison._value().astype(INT64))
+
+    def apply(comparison: SizeComparison, other: Any) -> Any:
+        return getattr(number(comparison), name)(number(other) if isinstance(other, SizeComparison) else other)
+
+    return apply
+
+
+class SizeComparison:
+    """`dim == 1` or `dim != 1`. It is decided at run time, as a boolean value or, in arithmetic, as 0 or 1.
+
+    For Python, which needs an answer at once to compare two shapes, a symbolic size differs from every other size.
+    """
+
+    __slots__ = ("_source", "_truth", "_value")
+    __array_ufunc__ = None
+
+    def __init__(self, source: Value, truth: bool, compute: Callable[[], Value]) -> None:
+        self._source, self._truth, self._value = source, truth, compute
+
+    def __bool__(self) -> bool:
+        if called_by_user():
+            self._source._graph.note_unknown_size("Python compared a symbolic size")
+        return self._truth
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._value(), name)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("A comparison of a symbolic size has no elements until the graph runs. Use it as an operand.")
+
+    __and__, __rand__, __or__, __ror__ = map(_on_value, ["__and__", "__rand__", "__or__", "__ror__"])
+    __xor__, __rxor__, __invert__ = map(_on_value, ["__xor__", "__rxor__", "__invert__"])
+    __add__, __radd__, __sub__, __rsub__ = map(_on_number, ["__add__", "__radd__", "__sub__", "__rsub__"])
+    __mul__, __rmul__ = map(_on_number, ["__mul__", "__rmul__"])
+    __eq__, __ne__ = _on_value("__eq__"), _on_value("__ne__")
+
+    def __repr__(self) -> str:
+        return f"<a comparison of a size of {self._source.name!r}>"
 
 
 class Dim:
     """A size that is known only at run time, such as `x.shape[0]` of a batch "N".
 
     `str(dim)` is its name, and it equals that name. As an operand it acts like a Python int: it takes
-    the other operand's dtype. Arithmetic with ints gives another dim, and `<` or `>` a boolean value.
+    the other operand's dtype. Arithmetic with ints gives another dim, and a comparison a boolean value.
     """
 
     __slots__ = ("_compute", "_size", "_source")
@@ -73,14 +147,10 @@ class Dim:
     __pow__, __rpow__ = _arithmetic(operator.pow, None)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)
 
     def __neg__(self) -> Any:
         return self * -1
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Dim):
-            return self._size == other._size
-        return str(self) == other if isinstance(other, str) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(str(self))

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from builder._dim import Dim
+from builder._dim import Dim, SizeComparison
 from builder._graph.node import Node, next_serial
+from builder._graph.origin import called_by_user
 from verify._types import Array, DType, Type
 
 if TYPE_CHECKING:
@@ -37,6 +38,19 @@ def atomic(method: Callable[Concatenate[Value, P], R]) -> Callable[Concatenate[V
             return method(value, *args, **kwargs)
 
     return guarded
+
+
+def _pair_in_pytorch(method: Callable[Concatenate[Value, P], Value]) -> Callable[Concatenate[Value, P], Value]:
+    """Marks the results of calls as PyTorch's users write them: with one int, and no keyword."""
+
+    @wraps(method)
+    def marking(value: Value, /, *args: P.args, **kwargs: P.kwargs) -> Value:
+        result = method(value, *args, **kwargs)
+        if args and isinstance(args[0], int) and not kwargs and called_by_user():
+            value._graph.maxima.add(result)
+        return result
+
+    return marking
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -106,7 +120,10 @@ class Value:
         """A tuple of ints, symbolic dims, and None for sizes with no name. None if the rank is unknown."""
         if self._type.shape is None:
             return None
-        return tuple(None if isinstance(dim, Dim) and dim._size.anonymous else dim for dim in core.dims(self))
+        sizes = tuple(None if isinstance(dim, Dim) and dim._size.anonymous else dim for dim in core.dims(self))
+        if any(size is None for size in sizes) and called_by_user():
+            self._graph.note_unknown_size(".shape gave None for a size that has no name")
+        return sizes
 
     @property
     def ndim(self) -> int:
@@ -163,6 +180,7 @@ class Value:
 
     @atomic
     def __getitem__(self, key: Any) -> Value:
+        habits.check_index(self, key)
         return indexing.index(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -174,6 +192,7 @@ class Value:
         return int(core.dims(self)[0])
 
     def __iter__(self) -> Iterator[Value]:
+        habits.check_index(self, 0)
         return (self[row] for row in range(len(self)))
 
     def astype(self, dtype: DTypeLike) -> Value:
@@ -201,9 +220,11 @@ class Value:
     def prod(self, axis: Axes = None, *, keepdims: bool = False) -> Value:
         return _reduce("prod", self, axis, keepdims)
 
+    @_pair_in_pytorch
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Value:
         return _reduce("max", self, axis, keepdims)
 
+    @_pair_in_pytorch
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Value:
         return _reduce("min", self, axis, keepdims)
 
@@ -240,11 +261,18 @@ class Value:
         """All elements along one axis."""
         return core.op("Reshape", self, [-1])
 
-    def flatten(self, axis: int = 1) -> Value:
-        """ONNX's Flatten: a matrix whose rows span the axes before `axis`."""
-        return core.op("Flatten", self, axis=axis)
+    def flatten(self, axis: int | None = None) -> Value:
+        """ONNX's Flatten: a matrix whose rows span the axes before `axis`, by default the first.
+
+        `ravel` is NumPy's flatten. Without an `axis`, a result of one column is refused, as it is mistaken for that.
+        """
+        if axis is None:
+            habits.check_flatten(self)
+        return core.op("Flatten", self, axis=1 if axis is None else axis)
 
     def transpose(self, *axes: Any) -> Value:
+        """NumPy's transpose, which takes the new order of all axes. `swapaxes` is PyTorch's."""
+        habits.check_transpose(self, axes)
         return shapes.transpose(self, shapes.one_or_many(axes))
 
     @property
@@ -288,7 +316,7 @@ class Value:
         return shapes.pad(self, pads, constant_value, mode, axes)
 
 
-_OPERANDS = (Value, float, int, Dim, list, tuple, np.ndarray, np.generic)
+_OPERANDS = (Value, float, int, Dim, SizeComparison, list, tuple, np.ndarray, np.generic)
 
 # These modules import Value, so they come after it.
-from builder._array import core, elementwise, indexing, reductions, shapes  # noqa: E402
+from builder._array import core, elementwise, habits, indexing, reductions, shapes  # noqa: E402

@@ -75,7 +75,7 @@ def test_an_unread_call_changes_nothing_and_needs_no_feed(b, x, other, norm, aba
 
 
 def test_an_unread_call_beside_a_read_one_in_a_loop(b, x, other, norm):
-    with b.loop(2, carry=[x]) as loop:
+    with b.loop(x.shape[0] // 4, carry=[x]) as loop:
         norm(other)
         y = norm(x)
         norm(other)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from builder._dim import Dim
+from builder._dim import Dim, SizeComparison
 from builder._errors import BuildError
 from builder._graph import literals
 from builder._value import Value
@@ -29,7 +29,7 @@ def graph_of(*operands: Any) -> Graph:
     for operand in operands:
         if isinstance(operand, Value):
             return operand._graph
-        if isinstance(operand, Dim):
+        if isinstance(operand, Dim | SizeComparison):
             return operand._source._graph
     raise BuildError(f"Expected a Value, not {operands[0]!r:.80}. Make one with b.input or b.constant.")
 

@@ -16,6 +16,8 @@ from verify._types import FLOAT32, dtype_name, is_float
 def binary(symbol: str, a: Any, b: Any) -> Value:
     graph = core.graph_of(a, b)
     dtype = (a if isinstance(a, Value) else b).dtype
+    if symbol not in ("==", "!="):
+        graph.check_not_constant_comparison(b if isinstance(a, Value) else a)
     with graph.journal:
         return _OPERATORS[symbol](literals.lift(graph, a, dtype), literals.lift(graph, b, dtype))
 

@@ -44,8 +44,8 @@ def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
     wide = wide_float(x)
     # The mean of equal numbers may be rounded. That of their distances from it is not, so the variance is exactly 0.
     squares = _wide_variance(wide - core.stop_gradient(wide.mean(axis, keepdims=True)), axis, ddof, keepdims)
-    flat = squares == 0
-    return core.op("Where", flat, 0, core.op("Where", flat, 1, squares).sqrt()).astype(x.dtype)
+    varies = (abs(squares) > 0).astype(squares.dtype)  # a factor, since opsets below 9 have no Where
+    return ((squares + (1 - varies)).sqrt() * varies).astype(x.dtype)
 
 
 def _wide_variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:

@@ -28,6 +28,7 @@ def grad(graph: Graph, y: Value, xs: Sequence[Value], cotangent: Any) -> list[Va
         y = graph.read(y)
         xs = [graph.stored[x] if x._kind == "state" else graph.read(x) for x in xs]
         _check_open_loops(graph, y, xs)
+        _check_reached(graph, y, xs)
         return gradients(graph, [(y, _cotangent(y, cotangent))], xs)
 
 
@@ -46,6 +47,19 @@ def _check_open_loops(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
                 f"{graph.origin()}: {outer[0].name!r} comes from outside the loop at {body.origin}, so its gradient "
                 "would have to pass through earlier trips. Take it after the loop, or for this trip alone use a "
                 "copy made in the body: `here = +value`."
+            )
+
+
+def _check_reached(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
+    """Zeros for a computed value would hide that it is not the one from which `y` was made."""
+    computed = [x for x in xs if x._kind == "result"]
+    reached = Live([y], min(x._serial for x in computed), rules=True).values if computed else {}
+    for x in computed:
+        if x not in reached:
+            raise BuildError(
+                f"{graph.origin()}: {y.name!r} does not depend on {x.name!r}, which was computed at {x._origin}. "
+                "Give a value that it was computed from. For a part of one, take the whole gradient and index that: "
+                "b.grad(y, [x])[0][:, 0]."
             )
 
 

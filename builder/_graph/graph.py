@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from builder._dim import Dim
+from builder._dim import Dim, SizeComparison
 from builder._errors import BuildError
 from builder._graph import branches
 from builder._graph.foreign import UNKNOWN
@@ -41,6 +41,8 @@ class Graph:
         self.prefix = ""
         self.in_eval_mode = False
         self.trainers = 0
+        self.unknown_size: str | None = None  # where the user's Python last got a constant for a size of run time
+        self.maxima: set[Value] = set()  # results of `x.max(1)` and `x.min(1)`, which in PyTorch are pairs
 
         self.inputs: dict[str, Value] = {}
         self.params: dict[str, Value] = {}
@@ -154,6 +156,8 @@ class Graph:
         """What `value` means in the open frame. Refuses one that cannot be used there."""
         if isinstance(value, Value) and self._means_itself(value):
             return value
+        if isinstance(value, SizeComparison):
+            return self.read(value._value())
         self.check_own(value)
         if value._kind == "state":
             return branches.current_state(self, value, self.frame)
@@ -178,6 +182,18 @@ class Graph:
             raise BuildError(
                 f"{self.origin()}: {value.name!r}, made at {value._origin}, is gone: an exception rolled "
                 "back the block that it was made in. Make it again."
+            )
+
+    def note_unknown_size(self, event: str) -> None:
+        self.unknown_size = f"at {self.origin()} {event}"
+
+    def check_not_constant_comparison(self, operand: object) -> None:
+        """Refuses a Python bool that may be what Python made of a size that is known only at run time."""
+        if isinstance(operand, bool) and self.unknown_size:
+            raise BuildError(
+                f"{self.origin()}: an operand is Python's {operand}, which stays so for every size, and "
+                f"{self.unknown_size}. Compare sizes at run time, as in x.length(0) == 1, and write and, or, not as "
+                f"&, |, ~. If you mean a constant, give np.bool_({operand})."
             )
 
     def origin(self) -> Origin:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from builder._dim import Dim
+from builder._dim import Dim, SizeComparison
 from builder._errors import BuildError
 from builder._value import Value
 from verify._schemas import Schema
-from verify._types import FLOAT32, INT64, Array, DType, Type, dtype_name, is_float, tensor_dtypes
+from verify._types import BOOL, FLOAT32, INT64, Array, DType, Type, dtype_name, is_float, tensor_dtypes
 
 if TYPE_CHECKING:
     from builder._graph.graph import Graph
@@ -29,6 +29,8 @@ _SAFE_KINDS: dict[DType | None, tuple[type, ...]] = {
     INT64: (int,),
 }
 _SAFE_MAGNITUDE = 2**24
+_COMPUTED = (Value, Dim, SizeComparison)
+_TAKES_COMPARISONS = frozenset(["Where", "And", "Or", "Xor", "Not", "Cast", "CastLike", "Add", "Sub", "Mul", "If"])
 
 
 def to_dtype(spec: Any) -> DType:
@@ -82,10 +84,12 @@ def lift(graph: Graph, operand: Any, like: DType | None = None) -> Value:
     if type(operand) in _SAFE_KINDS.get(like, ()) and abs(operand) <= _SAFE_MAGNITUDE:
         array, type_ = _scalar(operand, like, math.copysign(1, operand))
         return Value(graph, "constant", type_, "constant", array=array)
+    if isinstance(operand, SizeComparison):
+        return graph.read(operand._value()).astype(bool if like is None else like)
     if isinstance(operand, Dim):
         size = graph.read(operand._value())
         return size if like is None or like.kind == "b" else size.astype(like)
-    if isinstance(operand, list | tuple) and any(isinstance(item, Value | Dim) for item in operand):
+    if isinstance(operand, list | tuple) and any(isinstance(item, _COMPUTED) for item in operand):
         return _vector(graph, operand, like)
     takes = like is not None and not is_typed(operand) and _can_take(_numbers(operand), like)
     return graph.constant(to_array(operand, like if takes else None))
@@ -111,9 +115,10 @@ def _vector(graph: Graph, items: Sequence[Any], like: DType | None) -> Value:
             f"{graph.origin()}: a list stands for a vector of scalars, but {wide[0].name!r} is {wide[0]._type}. "
             "Join tensors with b.op.Concat."
         )
-    dtype = like if like is not None else values[0].dtype if values else INT64
+    own = BOOL if all(isinstance(item, SizeComparison | bool) for item in items) else INT64
+    dtype = like if like is not None else values[0].dtype if values else own
     parts: list[Value] = []
-    for computed, run in groupby(items, lambda item: isinstance(item, Value | Dim)):
+    for computed, run in groupby(items, lambda item: isinstance(item, _COMPUTED)):
         if computed:
             parts += [lift(graph, item, dtype).unsqueeze(0) for item in run]
         else:
@@ -126,6 +131,9 @@ def lift_inputs(graph: Graph, schema: Schema | None, inputs: Sequence[Any]) -> t
     inputs = list(inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
+    if schema and schema.op in _TAKES_COMPARISONS:
+        for item in inputs[:1] if schema.op == "Where" else inputs:
+            graph.check_not_constant_comparison(item)
     return tuple(
         None if item is None else lift(graph, item, None if is_typed(item) else _tied(schema, index, inputs))
         for index, item in enumerate(inputs)

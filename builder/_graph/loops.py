@@ -10,6 +10,7 @@ from attrs import evolve
 from builder._array import core
 from builder._graph import branches
 from builder._graph.node import Body, Node
+from builder._graph.statistics import live_up_to_statistics
 from builder._graph.walk import Live
 from builder._value import Value
 from verify._schemas import find_schema
@@ -120,6 +121,7 @@ class Steady:
     def __init__(self, body: Body) -> None:
         reached = Live(body.outputs, within=body, rules=True).leaves
         outer = [value for value in reached if value._frame is not body]
+        self._body = body
         self._outer = [*body.initial.values(), *body.sources.values(), *outer]
         sizes = [size for value in self._outer for size in (*(value._type.shape or ()), *(value._type.contents or ()))]
         self._symbols = set().union(*map(unknowns_in, sizes))
@@ -133,11 +135,14 @@ class Steady:
 
     def restore(self, stack: Value, row: Value) -> Value:
         """`stack`, whose rows have the symbolic sizes of `row` even if there are none."""
-        tensors = [value for value in self._outer if value._type.shape and not value._type.containers]
-        dims = {size: dim for x in tensors for size, dim in zip(x._type.shape or (), core.dims(x), strict=True)}
         shape = row._type.shape
         if shape is None or (stack._type.shape or ())[1:] == shape:
             return stack
+        # Sizes come from what the row reads anyway, if they can, so that the stack needs no other feed.
+        read = live_up_to_statistics(stack._graph, [row], within=self._body).values
+        outer = sorted(self._outer, key=lambda value: value in read)
+        tensors = [value for value in outer if value._type.shape and not value._type.containers]
+        dims = {size: dim for x in tensors for size, dim in zip(x._type.shape or (), core.dims(x), strict=True)}
         own, *others = core.dims(stack)
         sizes = [
             size if isinstance(size, int) else dims.get(size, dim) for size, dim in zip(shape, others, strict=True)

@@ -52,6 +52,11 @@ def user_stacklevel() -> int:
     return _user_frame()[1]
 
 
+def called_by_user() -> bool:
+    """Whether the function that asks was called directly from the user's code."""
+    return not sys._getframe(2).f_code.co_filename.startswith(_OURS)
+
+
 def _user_frame() -> tuple[FrameType, int]:
     frame, level = sys._getframe(2), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from builder._graph.node import StatisticsUpdate
+from builder._graph.node import Frame, StatisticsUpdate
 from builder._graph.walk import Live
 from builder._value import Value
 
@@ -25,11 +25,11 @@ def mark_update(result: Value, states: Sequence[Value]) -> None:
     graph.journal.put(graph.statistics_updates, node.update, None)
 
 
-def live_up_to_statistics(graph: Graph, outputs: Iterable[Value]) -> Live:
+def live_up_to_statistics(graph: Graph, outputs: Iterable[Value], within: Frame | None = None) -> Live:
     """What `outputs` read, without what they read only through running statistics."""
     tracked = {state for update in graph.statistics_updates for state in update.states}
     readers = [value for value in outputs if value._origin.phase != "update"]
-    return Live(readers, ends={value for value, state in graph.state_of.items() if state in tracked})
+    return Live(readers, within=within, ends={value for value, state in graph.state_of.items() if state in tracked})
 
 
 def updates_in(live: Live) -> set[StatisticsUpdate]:

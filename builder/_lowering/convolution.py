@@ -57,19 +57,19 @@ def _by_patches(x: Value, w: Value, windows: Sequence[Window]) -> Value:
     batch, channels, height, width = core.dims(x)
     down, across = windows
     counts = down.count(height), across.count(width)
-    x = x.flatten().T.reshape(channels, height, width, batch)
+    x = x.flatten(1).T.reshape(channels, height, width, batch)
     x = x.pad([(window.begin, window.end) for window in windows], axes=[1, 2])
     places = np.arange(math.prod(x.shape[:3])).reshape(x.shape[:3])
     taps = places[:, :: down.dilation, :: across.dilation][:, : down.kernel, : across.kernel].reshape(-1, 1)
     corners = places[0, :: down.stride, :: across.stride][: counts[0], : counts[1]].ravel()
-    patches = op("Gather", x.flatten(3), x._graph.constant(taps) + corners).flatten()
-    return op("Gemm", patches, w.flatten(), transA=1, transB=1).reshape(*counts, batch, w.shape[0])
+    patches = op("Gather", x.flatten(3), x._graph.constant(taps) + corners).flatten(1)
+    return op("Gemm", patches, w.flatten(1), transA=1, transB=1).reshape(*counts, batch, w.shape[0])
 
 
 def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
     height, width, batch, channels = core.dims(image)
     filters, rows, columns = w.shape[0], down.points * down.tiles, across.points * across.tiles
-    v = _times(down.inputs.reshape(rows, height), image.flatten())
+    v = _times(down.inputs.reshape(rows, height), image.flatten(1))
     v = _times(across.inputs.reshape(columns, width), v.reshape(rows, width, batch * channels))
     taps = np.kron(down.taps, across.taps).astype(FLOAT32)
     u = w if taps.size == 1 else op("Gemm", taps, w.flatten(2), transB=1)
@@ -82,7 +82,7 @@ def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
     y = (v @ u.swapaxes(-1, -2)).reshape(rows, columns, batch * filters)
 
     y = _times(across.outputs.reshape(-1, columns), y)
-    y = _times(down.outputs.reshape(-1, rows), y.flatten())
+    y = _times(down.outputs.reshape(-1, rows), y.flatten(1))
     return y.reshape(len(down.outputs), len(across.outputs), batch, filters)
 
 
