@@ -178,6 +178,13 @@ def format_of(path: str | os.PathLike[str]) -> str:
     return next(filter(None, map(onnx.serialization.registry.get_format_from_file_extension, suffixes)), "protobuf")
 
 
+def map_of(array: Any) -> Any:
+    """The `np.memmap` that `array` is a view of, or None."""
+    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+        array = array.base
+    return array if isinstance(array, np.memmap) else None
+
+
 def _version(path: Path) -> tuple[int, ...] | None:
     try:
         status = path.stat()

@@ -7,10 +7,9 @@ from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from builder._graph.graph import Graph
 from builder._value import Value
+from verify._files import map_of
 from verify._types import Array
 
 
@@ -24,7 +23,7 @@ def _copy_views(files: Set[Path], arrays: dict[str, Array]) -> bool:
     copies: dict[int, tuple[Array, Array]] = {}  # with the view, so that its id is not used again
 
     def in_memory(array: Any) -> Any:
-        if (mapped := _map_of(array)) is None or Path(str(mapped.filename)) not in files:
+        if (mapped := map_of(array)) is None or Path(str(mapped.filename)) not in files:
             return array
         if id(array) not in copies:
             copies[id(array)] = array, array.copy()
@@ -43,10 +42,3 @@ def _copy_views(files: Set[Path], arrays: dict[str, Array]) -> bool:
             if name in weights and weights[name] is array:  # else another thread has just set it
                 weights[name] = copy
     return bool(copies)
-
-
-def _map_of(array: Any) -> Any:
-    """The mapped file that `array` is a view of."""
-    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
-        array = array.base
-    return array if isinstance(array, np.memmap) else None
