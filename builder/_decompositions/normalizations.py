@@ -114,5 +114,6 @@ def _mean_variance_normalization(node: Node) -> Value:
 
 @decomposition("LpNormalization")
 def _lp_normalization(node: Node) -> Value:
-    norm = op(f"ReduceL{node.attr('p')}", node.x, [node.attr("axis")], keepdims=1)
-    return node.x / where(norm == 0, math.inf, norm)
+    x = widened(node.x)
+    norm = op(f"ReduceL{node.attr('p')}", x, [node.attr("axis")], keepdims=1)
+    return (x / where(norm == 0, math.inf, norm)).astype(node.x.dtype)
