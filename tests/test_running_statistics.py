@@ -204,7 +204,8 @@ def test_small_updates_of_a_float16_layer_add_up(b):
     assert_allclose(statistics(b), tracked(*[rows] * 100, momentum=1e-4), 1e-5)
 
 
-def test_a_checkpoint_with_float16_statistics_opens(b, tmp_path):
+def test_a_checkpoint_with_float16_statistics_opens(b, tmp_path, monkeypatch):
+    monkeypatch.setattr("builder._train.checkpoint.FORMAT", 1)
     old = Builder()
     with old.scope("norm"):
         old.state("running_mean", [1.5, 2.5], "float16")

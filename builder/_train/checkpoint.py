@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from builder._train.step import Step
 from builder._train.team import Alone
 from builder._train.tensor_files import Path, as_bytes, read_tensors, write_tensors
 from builder._train.update import MASTER, PENDING, STEP, slot
-from verify._types import Array, dtype_name
+from verify._types import Array, at_least_float32, dtype_name, is_float
 
 FORMAT = 2
 _FORMAT, _RUN, _CRC = "onnxwright.format", "onnxwright.run", "onnxwright.crc32"
@@ -64,13 +64,9 @@ def _read(path: Path, step: Step, state: State) -> tuple[dict[str, Array], dict[
 
     run, current = json.loads(metadata[_RUN]), state.arrays()
     if metadata[_FORMAT] == "1":
-        arrays |= _first_masters(arrays, current)
+        arrays = _from_format_1(arrays, current, state.graph.states)
     arrays = _with_optional_arrays(arrays, current)
     weights = {name: array for name, array in arrays.items() if not name.startswith("optim.")}
-    for name in weights.keys() & state.graph.states.keys():
-        # Older files hold the running statistics of a 16-bit BatchNorm in 16 bits.
-        if weights[name].dtype.name in ("float16", "bfloat16") and current[name].dtype == np.float32:
-            arrays[name] = weights[name] = weights[name].astype(np.float32)
     if difference := _difference(weights, state.graph.arrays):
         raise CheckpointError(
             f"{label} is a checkpoint of another model: {difference}. Build the same model, "
@@ -129,10 +125,16 @@ def _spell(array: Array) -> str:
     return f"{dtype_name(array.dtype)} {list(array.shape)}"
 
 
-def _first_masters(stored: Mapping[str, Array], current: Mapping[str, Array]) -> dict[str, Array]:
-    """Format 1 has no master weights, so they start from its weights."""
-    masters = {slot(name, MASTER): weight for name, weight in stored.items()}
-    return {name: weight.astype(current[name].dtype) for name, weight in masters.items() if name in current}
+def _from_format_1(
+    stored: Mapping[str, Array], current: Mapping[str, Array], states: Container[str]
+) -> dict[str, Array]:
+    """Format 1 has no master weights, and holds the running statistics of a 16-bit BatchNorm in 16 bits."""
+    arrays = dict(stored)
+    for name, array in stored.items():
+        wide = name if name in states else slot(name, MASTER)
+        if is_float(array.dtype) and wide in current and current[wide].dtype == at_least_float32(array.dtype):
+            arrays[wide] = array.astype(current[wide].dtype)
+    return arrays
 
 
 def _with_optional_arrays(stored: Mapping[str, Array], current: Mapping[str, Array]) -> dict[str, Array]:
