@@ -5,7 +5,7 @@ import pytest
 from helpers import run_model, sample
 from numpy.testing import assert_allclose
 
-from builder import BuildError, FeedError, losses
+from builder import BuildError, FeedError, Trainer, losses, optim
 
 bce = losses.binary_cross_entropy_with_logits
 WEIGHTS = pytest.mark.parametrize("name", ["weight", "pos_weight"])
@@ -40,6 +40,7 @@ def test_a_weight_along_the_wrong_axis_is_refused(b, name, logits, weights):
         (["N"], [3], [(3,), (3,)], [(1,), (3,)]),
         (["N", "T"], ["M", "S"], [(2, 3), (2, 1)], [(2, 1), (1, 2)]),
         (["N"], None, [(3,), ()], [(3,), (3, 1)]),
+        (["N"], None, [(3,), (1,)], [(3,), (1, 3)]),
         (None, [3], [(2, 3), (3,)], [(3, 1), (3,)]),
         (None, None, [(2, 3), (2, 1)], [(), (2,)]),
     ],
@@ -55,6 +56,16 @@ def test_open_sizes_of_a_weight_are_checked_at_run_time(b, name, reduction, logi
     assert_allclose(gradient, slope, strict=True)
     with pytest.raises(FeedError, match=rf"{name}\[:, None\]"):
         b.run(loss, {"z": sample(*bad[0]), "w": sample(*bad[1])})
+
+
+@WEIGHTS
+def test_a_step_keeps_the_check(b, name):
+    logits = b.input("x", "float32", [None, 1]) * b.param("scale", 0.0)
+    trainer = Trainer(bce(logits, 1, **{name: b.input("w", "float32", [None])}), optim.SGD(1.0))
+    with pytest.raises(FeedError, match=rf"{name}\[:, None\]"):
+        trainer.step({"x": np.ones((4, 1)), "w": np.ones(4)})
+    trainer.step({"x": np.ones((4, 1)), "w": [3]})
+    assert b.get_weights()["scale"] == 1.5
 
 
 @pytest.mark.parametrize("opset", [11, 21])

@@ -48,8 +48,9 @@ def within(name: str, weight: Value, input: Value) -> Value:
         if not pairs:
             return weight
     sizes, goal = op("Shape", weight), op("Shape", input)
-    aligned = op("Slice", op("Concat", core.full_like(sizes, 1), goal, axis=0), op("Shape", goal), [shapes.END])
-    return _checked(weight, (sizes != 1) & (sizes != aligned), problem)
+    # The input's size for each axis of the weight, or -1 for an axis that the input lacks.
+    aligned = op("Slice", op("Concat", core.full_like(sizes, -1), goal, axis=0), op("Shape", goal), [shapes.END])
+    return _checked(weight, (aligned == -1) | ((sizes != 1) & (sizes != aligned)), problem)
 
 
 def is_misplaced(size: Size, wanted: Size, shape: Shape) -> bool:

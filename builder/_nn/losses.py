@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from builder._array import core, shapes
+from builder._array import core
 from builder._array.core import op
 from builder._array.elementwise import where
 from builder._array.reductions import wide_float
@@ -125,7 +125,7 @@ def _class_weights(logits: Value, axis: int, weight: Operand) -> Value:
     sizes = core.dims(logits)
     weights, shape = _operand(logits, weight), tuple(map(size_of, sizes))
     problem = (
-        f"weight has the shape {weights.shape}. Give one number for each of the {sizes[axis]} classes. "
+        f"weight is {weights._type}. Give one number for each of the {sizes[axis]} classes. "
         'To weigh rows, multiply the losses of reduction="none"'
     )
     if any(is_misplaced(size, shape[axis], shape) for size in weights._type.shape or ()):
@@ -149,7 +149,7 @@ def _paired(input: Value, target: Operand) -> Value:
 def _scaled(losses: Value, name: str, weight: Operand | None, input: Value) -> Value:
     if weight is None:
         return losses
-    return shapes.reshape_like(losses * within(name, _operand(input, weight), input), losses)
+    return core.shaped_like(losses * within(name, _operand(input, weight), input), losses)
 
 
 def _operand(input: Value, operand: Operand) -> Value:
