@@ -63,12 +63,23 @@ def looped(b, z, x, label):
     return losses.mse_loss(loop.result(), x) + b.custom_gradient(w * w, [w], lambda g: [g * x.mean()])
 
 
+def mean_in_a_branch(b, z, x, label):
+    with b.if_(b.params["body.bias"][0] > 0) as cond:
+        cond.yield_(losses.mse_loss(z, x))
+    with cond.else_():
+        cond.yield_(z.tanh().mean())
+    return cond.result()
+
+
 LOSSES = [
     lambda b, z, x, label: losses.mse_loss(z, x, reduction="sum") / 8,
     lambda b, z, x, label: losses.cross_entropy(z, label, ignore_index=0, weight=[1, 2, 5]) + losses.mse_loss(z, x),
     lambda b, z, x, label: losses.mse_loss(z, x).sqrt() + (z * z).sum() / x.shape[0] + (z.T @ x).tanh().sum(),
     switched,
     looped,
+    lambda b, z, x, label: b.op.SoftmaxCrossEntropyLoss(z, label, np.float64([1, 2, 5]), ignore_index=7),
+    lambda b, z, x, label: b.op.Compress(z.reshape(-1), (x > -1).reshape(-1)).mean(),
+    mean_in_a_branch,
 ]
 
 
@@ -161,13 +172,30 @@ def what_cannot_be_shared_is_reported():
     b = Builder()
     with pytest.raises(BuildError, match=r"\['x'\] is fixed"):
         Trainer(b.input("x", "float32", [4]).sum() * b.param("w", 1.0), optim.SGD(), comm=COMM)
-    by_hand = lambda b, z, x, label: (z * z / x.shape[0]).sum()  # noqa: E731
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        shared = regression(by_hand, COMM)[1]
-    assert ["ReduceSum at mpi_programs.py" in str(warning.message) for warning in caught] == [True] * (RANK == 0)
-    alone = regression(by_hand, None)[1]
-    assert_allclose([shared.step(rows(7)) for _ in range(2)], [alone.step(rows(7)) for _ in range(2)])
+    with pytest.raises(BuildError, match=r"loss cannot be joined.*ReduceSum at mpi_programs\.py"):
+        regression(lambda b, z, x, label: (z * z / x.shape[0]).sum(), COMM)
+    b = Builder()
+    x = b.input("x", "float32", ["N"]) * b.param("w", 1.0)
+    with pytest.raises(BuildError, match="metric 'length' cannot be joined"):
+        Trainer(x.mean(), optim.SGD(), metrics={"length": b.op.ReduceL2(x, keepdims=0)}, comm=COMM)
+    with pytest.raises(BuildError, match=r"'a' has two axes.*rows="):
+        Trainer((b.input("a", "float32", ["N", "N"]) @ x).mean(), optim.SGD(), comm=COMM)
+
+
+def the_ranks_share_the_axis_of_the_rows():
+    def sequences(comm):
+        b = Builder()
+        y = nn.GRU(3, batch_first=False)(b.input("x", "float32", ["T", "N", 2]))[0]
+        weight = b.input("weight", "float32", ["C"])
+        loss = losses.cross_entropy(y, b.input("label", "int64", ["T", "N"]), axis=-1, weight=weight)
+        return Trainer(loss, optim.SGD(0.5), threads=1, comm=comm)
+
+    rng = np.random.default_rng(0)
+    data = {"x": rng.normal(size=(4, 7, 2)), "label": rng.integers(3, size=(4, 7)), "weight": [1, 2, 5]}
+    alone, shared = sequences(None), sequences(COMM)
+    assert_allclose([shared.step(data) for _ in range(2)], [alone.step(data) for _ in range(2)], rtol=1e-5)
+    found, expected = (trainer.fit(data, 2, 3, validation=data) for trainer in (shared, alone))
+    assert_allclose(list(found.values()), list(expected.values()), rtol=1e-5)
 
 
 def run_or_resume(path, fault=None):

@@ -141,9 +141,9 @@ def test_callbacks_see_the_figures_and_can_stop_the_run(b):
         on_epoch=lambda epoch, logs: calls.append((epoch, logs)) or epoch == 2,
         **options,
     )
-    means = {"loss": 4, "top": 2}
+    means = {"loss": 4, "top": 3}
     assert calls == [(1, 2), (2, 6), (1, means), (3, 2), (4, 6), (2, means)]
-    assert history == {"loss": [4, 4], "top": [2, 2]}
+    assert history == {"loss": [4, 4], "top": [3, 3]}
     assert trainer.fit({"x": [1, 3], "scale": 2}, on_step=lambda step, _: step == 3, **options)["loss"] == [4]
     assert trainer.state()["optim.step"] == 7
 

@@ -6,7 +6,10 @@ from builder import Trainer, losses, nn, optim
 from builder._graph.walk import Live
 from builder._passes.fold import Folding
 from builder._passes.replicas import differing
+from builder._train.rows import Layout
 from builder._train.shared_step import SharedStep
+
+ROWS = Layout({"x": 0, "label": 0})
 
 
 def differs(value):
@@ -46,7 +49,7 @@ def test_only_what_can_differ_is_sent(b):
     penalized, average = b.param("penalized", [1.0] * 7), b.state("average", [0.0] * 7)
     b.assign(average, average + (penalized - average) / 10)
     loss = losses.mse_loss(nn.Linear(3, bias=False)(x), x) + (penalized * penalized).sum()
-    shared = SharedStep(Trainer(loss, optim.Adam(), updates=[average])._step)
+    shared = SharedStep(Trainer(loss, optim.Adam(), updates=[average])._step, ROWS)
     assert [gradient.shape for gradient in shared.gradients] == [(3, 3)]
     assert [(total.local.shape, total.how) for total in shared.totals] == [((), "mean")]
     assert shared.early == []
@@ -56,7 +59,7 @@ def test_only_what_can_differ_is_sent(b):
 def test_a_count_of_labels_is_joined_first_without_a_forward_pass(b):
     x, label = b.input("x", "float32", ["N", 3]), b.input("label", "int64", ["N"])
     loss = losses.cross_entropy(nn.Linear(2)(nn.BatchNorm()(x)), label)
-    shared = SharedStep(Trainer(loss, optim.SGD())._step)
+    shared = SharedStep(Trainer(loss, optim.SGD())._step, ROWS)
     needed = Live(total.local for total in shared.early).leaves
     assert [leaf.name for leaf in needed if leaf._kind != "constant"] == ["label"]
     assert shared.obstacle is None
@@ -68,6 +71,9 @@ def test_a_loss_that_cannot_be_joined_names_its_node(b):
         cond.yield_(errors.sum())
     with cond.else_():
         cond.yield_(errors.mean())
-    positive = b.op.Compress(errors, errors > 0)
-    for part, op in [(cond.result(), "If"), (errors.max(), "ReduceMax"), (positive.mean(), "ReduceMean")]:
-        assert SharedStep(Trainer(2 * part + errors.mean(), optim.SGD())._step).obstacle.op == op
+    for part, op in [
+        (cond.result(), "If"),
+        (errors.max(), "ReduceMax"),
+        ((errors / errors.shape[0]).sum(), "ReduceSum"),
+    ]:
+        assert SharedStep(Trainer(2 * part + errors.mean(), optim.SGD())._step, ROWS).obstacle.op == op

@@ -2,17 +2,18 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import islice
+from typing import Any
 
 import numpy as np
 from attrs import define, evolve
 
 from builder._errors import BuildError, CheckpointError, FeedError
 from builder._train.batches import Arrays, Batch, Stream, check_count
+from builder._train.figures import Running
 from builder._train.history import History, Position
-from builder._train.inference import Inference, means
+from builder._train.inference import Inference
 from builder._train.progress import Show, progress_display
 from builder._train.runner import Runner
 from builder._train.state import State
@@ -30,6 +31,8 @@ class Fit:
     state: State
     team: Alone
     data: Arrays | Stream
+    names: list[str]  # of the figures: the loss and the scalar metrics
+    running: Running
     epochs: int
     validation: tuple[Inference, Arrays | Stream] | None
     patience: int | None
@@ -54,20 +57,26 @@ class Fit:
             )
 
     def start(self, resume: bool) -> Position:
-        names = ["loss", *self.runner.scalars]
+        names = list(self.names)
         names += [f"val_{name}" for name in names] if self.validation else []
         if len(set(names)) < len(names):
             raise BuildError(f"The history would have a name twice: {names}. Rename the metric that starts with val_.")
         stored = self.state.position if resume and self.state.resumes else None
-        if stored is None:
-            return Position(self.data.plan, {name: [] for name in names})
-        if stored.plan != self.data.plan or set(stored.history) != set(names):
+        if stored and (stored.plan != self.data.plan or set(stored.history) != set(names)):
             raise CheckpointError(
                 f"The checkpoint was made during a fit of {stored.plan or 'an iterable'} that records "
                 f"{list(stored.history)}, but this is one of {self.data.plan or 'an iterable'} that records {names}. "
                 "Call fit as then, or pass resume=False to start a new one from the loaded state."
             )
-        return stored
+        position = stored or Position(self.data.plan, {name: [] for name in names})
+
+        def check_data() -> None:
+            nonlocal position
+            if not (self.team.rank and isinstance(self.data, Arrays)):  # rank 0 reads those for all
+                position = self.data.resume(position, self._is_over(position))
+
+        self.team.gather("the data of fit", check_data)
+        return position
 
     def run(self, position: Position, progress: bool) -> History:
         total = self.data.length and self.epochs * self.data.length
@@ -90,21 +99,36 @@ class Fit:
             order = [state.seed, 2, int(state[STEP]), int(state.own.get(PENDING, 0))]
             position = evolve(position, order=order)
         latest = "".join(f"  val_loss {loss:.4g}" for loss in position.history.get("val_loss", [])[-1:])
-        for batch in self._in_step(self.data.epoch(position.order, position.batches)):
-            loss = self.runner.step(batch, position)
+        for batch in self._in_step(self.data.epoch(position)):
+            loss = self.runner.step(batch, partial(self._advance, position, batch))
             assert state.position
             position = state.position
             show(position.steps, f"{heading}  loss {loss:<9.4g}{latest}")
             due = self.save_every is not None and position.steps % self.save_every == 0
-            if self._pause(position, self.on_step, position.steps, self.runner.logs(loss, state.metrics), due):
+            if self._pause(position, self.on_step, position.steps, self._logs(loss, state.metrics), due):
                 return position, True
 
-        position = position.after_epoch(self._validate())
+        position = position.after_epoch(self._figures(position) | self._validate())
         state.commit({}, position=position, resumes=False)
         logs = {name: past[-1] for name, past in position.history.items()}
         show(position.steps, "  ".join([heading, *(f"{name} {mean:.4g}" for name, mean in logs.items())]))
         due = not self.save_every or self._is_over(position)
         return position, self._pause(position, self.on_epoch, position.epochs, logs, due)
+
+    def _advance(self, position: Position, batch: Batch, loss: float, metrics: Mapping[str, Any]) -> Position:
+        # A checkpoint may lack the totals of the epoch's first batches.
+        whole = not position.batches or self.running.fits(position.totals)
+        totals = self.running.add(position.totals, {**metrics, "loss": loss}, len(batch)) if whole else []
+        return position.after_step(len(batch), self._logs(loss, metrics), totals, batch.checksum)
+
+    def _logs(self, loss: float, metrics: Mapping[str, Any]) -> dict[str, float]:
+        return {"loss": loss, **{name: float(metrics[name]) for name in self.names[1:]}}
+
+    def _figures(self, position: Position) -> dict[str, float]:
+        """Those of the epoch's steps together."""
+        means = {name: total / position.rows for name, total in position.sums.items()}
+        joinable = position.batches > 1 and self.running.fits(position.totals)
+        return self.running.finish(position.totals, means) if joinable else means
 
     def _in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """`batches`, which end or fail on every rank if they do on one."""
@@ -142,9 +166,7 @@ class Fit:
         if self.validation is None:
             return {}
         inference, data = self.validation
-        own = islice(data.epoch(), self.team.rank, None, self.team.size)
-        sums = np.sum(self.team.gather("the validation of fit", partial(inference.sums, own)), axis=0)
-        return means([f"val_{name}" for name in ("loss", *self.runner.scalars)], sums)
+        return dict(zip([f"val_{name}" for name in self.names], inference.figures(data, self.team), strict=True))
 
     def _is_over(self, position: Position) -> bool:
         """Whether the epochs or the patience are used up."""

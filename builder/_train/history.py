@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class History(dict[str, list[float]]):
-    """For each of `loss`, the scalar metrics and their `val_` counterparts, one mean for each epoch."""
+    """For each of `loss`, the scalar metrics and their `val_` counterparts, one figure for each epoch."""
 
     def plot(self, *names: str, ax: Axes | None = None) -> Axes:
         """Draws the curves of `names`, by default the loss, each with its validation curve. Needs matplotlib."""
@@ -54,10 +54,15 @@ class Position:
         """How many are finished."""
         return len(self.history["loss"])
 
-    def after_step(self, rows: int, logs: Mapping[str, float]) -> Position:
+    def after_step(
+        self, rows: int, logs: Mapping[str, float], totals: list[list[float]], checksum: int | None
+    ) -> Position:
+        checksum = None if checksum is None else checksum + (self.checksum or 0)
         sums = {name: self.sums.get(name, 0.0) + rows * mean for name, mean in logs.items()}
-        return evolve(self, steps=self.steps + 1, batches=self.batches + 1, rows=self.rows + rows, sums=sums)
+        counts: dict[str, Any] = {"steps": self.steps + 1, "batches": self.batches + 1, "rows": self.rows + rows}
+        return evolve(self, **counts, sums=sums, totals=totals, checksum=checksum)
 
-    def after_epoch(self, validated: Mapping[str, float]) -> Position:
-        means = {name: total / self.rows for name, total in self.sums.items()} | dict(validated)
-        return Position(self.plan, {name: [*past, means[name]] for name, past in self.history.items()}, self.steps)
+    def after_epoch(self, figures: Mapping[str, float]) -> Position:
+        history = {name: [*past, figures[name]] for name, past in self.history.items()}
+        data = self.data if self.checksum is None else [*self.data[-1:], self.checksum]
+        return Position(self.plan, history, self.steps, data=data)

@@ -1,61 +1,185 @@
 """`evaluate` and `predict`: batches of data through the model in inference mode."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice, zip_longest
+from typing import Any
 
 import numpy as np
 
 from builder._array.random import draw_key
 from builder._errors import FeedError
 from builder._graph.graph import Graph
+from builder._graph.walk import Live
 from builder._passes.fold import Folding
-from builder._runtime.feeds import check_feeds
+from builder._runtime.feeds import Feeds, check_feeds
+from builder._runtime.session import Session
 from builder._train.batches import Arrays, Batch, Data, Stream, batches_of
+from builder._train.figures import Figures, Running
+from builder._train.parts import as_feed
+from builder._train.plan import Plan
+from builder._train.rows import Layout, Rows, find_layout
 from builder._train.runner import Load
+from builder._train.team import Alone
 from builder._value import Value
 from verify._types import Array
 
+_MOST_PAIRED_ROWS = 2**13
+
 
 class Inference:
-    """Computes `values` with the builder's latest weights."""
+    """Computes `values` with the builder's latest weights, as if all the data were one batch.
 
-    def __init__(self, graph: Graph, values: Sequence[Value], load: Load) -> None:
-        self._graph, self._values = graph, values
-        folded = Folding(graph, values, training=False)
-        self._session = load(folded.graph, folded.outputs)
+    `others` follow the layout that suits `values`, which they do not restrict.
+    """
+
+    def __init__(self, graph: Graph, values: Sequence[Value], others: Sequence[Value], load: Load) -> None:
+        self._graph, self._load, self._count = graph, load, len(values)
+        self._names = [value.name for value in (*values, *others)]
+        folded = Folding(graph, [*values, *others], training=False)
+        self._outputs = folded.outputs
+        self._inputs = [leaf for leaf in Live(self._outputs).leaves if leaf._kind == "input"]
         self._keys = np.random.default_rng([graph.seed, 3])
+        self._layouts: dict[str, Layout] = {}
+        self._plans: dict[str, Plan] = {}
+        self._sessions: dict[tuple[int, ...], Session] = {}
 
-    def batches(self, data: Data, size: int | None) -> Arrays | Stream:
-        return batches_of(data, self._graph.inputs, self._session.inputs, size)
+    def batches(self, data: Data, size: int | None, rows: Rows | None) -> Arrays | Stream:
+        if (key := repr([rows, len(self._graph.inputs)])) not in self._layouts:
+            known = self._graph.inputs | {value.name: value for value in self._inputs}
+            self._layouts[key] = find_layout(self._outputs[: self._count], self._outputs[self._count :], known, rows)
+        batches = batches_of(data, self._graph.inputs, self._inputs, self._layouts[key], size)
+        plan = self._plan(batches) if isinstance(batches, Arrays) and batches.rows > _MOST_PAIRED_ROWS else None
+        if plan and (pairs := plan.mixing.pairwise) is not None:
+            raise FeedError(
+                f"{pairs._node} compares each row with each other, which is done for up to {_MOST_PAIRED_ROWS} rows. "
+                "Give fewer, or a list of batches to compare within each."
+            )
+        return batches
 
-    def sums(self, batches: Iterable[Batch]) -> list[float]:
-        """The number of rows, and then each value, a mean over a batch, summed over the rows."""
-        sums = np.zeros(1 + len(self._values))
-        for batch in batches:
-            sums += len(batch) * np.array([1, *(array.item() for array in self._run(batch))], np.float64)
-        return [float(total) for total in sums]
+    def figures(self, data: Arrays | Stream, team: Alone) -> list[float]:
+        """Each value, which is one number. The ranks of `team` take turns with the batches."""
+        if plan := self._plan(data):
+            return [float(array.item()) for array in self._planned(plan, data, team)]
+        figures = self._figures
+        running, totals, sums = Running(figures, data.axes), list[list[float]](), np.zeros(1 + len(figures.values))
+        named = {**figures.values, **figures.extras}
+        for rows, arrays in self._shared_out(list(named.values()), data, team):
+            totals = running.add(totals, dict(zip(named, arrays, strict=True)), rows)
+            sums += rows * np.array([1, *(array.item() for array in arrays[: len(figures.values)])], np.float64)
+        means = dict(zip(figures.values, (sums[1:] / sums[0]).tolist(), strict=True))
+        return list((running.finish(totals, means) if data.axes else means).values())
 
-    def rows(self, batches: Iterable[Batch]) -> list[Array]:
+    def rows(self, data: Arrays | Stream) -> list[Array]:
         """Each value, with the rows of all batches."""
-        parts: list[list[Array]] = [[] for _ in self._values]
-        for batch in batches:
-            for value, earlier, array in zip(self._values, parts, self._run(batch), strict=True):
-                expected = (len(batch), *np.shape(earlier[0] if earlier else array)[1:])
-                if np.shape(array) != expected:
-                    raise FeedError(
-                        f"{value.name!r} has the shape {list(np.shape(array))} for a batch of {len(batch)} rows, so "
-                        f"the batches cannot be joined: that takes {list(expected)}. Use b.run for such a value."
-                    )
-                earlier.append(array)
-        return [np.concatenate(arrays) for arrays in parts]
+        if not data.axes and isinstance(data, Arrays):
+            return self._run(self._outputs, next(data.epoch()).feeds())
+        plan = self._plan(data)
+        positions = [plan.mixing.positions(value) if plan else [] for value in self._outputs]
+        for name, value in zip(self._names, self._outputs, strict=True):
+            if plan and not plan.mixing.may_have_rows(value):
+                raise FeedError(
+                    f"{name!r} is {value._type}, which has no axis for the rows. Use b.run for such a value."
+                )
+        if plan and any(
+            value not in plan.rows and (known or not plan.mixing.is_local(value))
+            for value, known in zip(self._outputs, positions, strict=True)
+        ):
+            return self._planned(plan, data, Alone())
+        results = list(self._shared_out(self._outputs, data, Alone()))
+        counts, usual = [rows for rows, _ in results], next(iter(data.axes.values()), 0)
+        joined = []
+        for index, (name, known) in enumerate(zip(self._names, positions, strict=True)):
+            arrays = [arrays[index] for _, arrays in results]
+            joined.append(_concatenate(name, arrays, known[0] if known else _axis_of_rows(name, arrays, counts, usual)))
+        return joined
 
-    def _run(self, batch: Batch) -> list[Array]:
-        graph = self._graph
-        arrays = check_feeds(batch.feeds(), graph.inputs, self._session.inputs)
-        for name in self._session.weights:
+    @cached_property
+    def _figures(self) -> Figures:
+        return Figures({str(index): value for index, value in enumerate(self._outputs)}, self._load)
+
+    def _plan(self, data: Arrays | Stream) -> Plan | None:
+        """None if the batches cannot be taken for parts of one large batch."""
+        if not data.axes or (isinstance(data, Stream) and data.guessed):
+            return None
+        if (key := repr(data.axes)) not in self._plans:
+            self._plans[key] = Plan(self._outputs, data.axes)
+        plan = self._plans[key]
+        if isinstance(data, Stream):  # its batches may differ in any feed, and may be made to be compared within
+            leaves = Live(plan.rest.outputs).leaves
+            if plan.mixing.pairwise is not None or any(leaf.name in self._graph.inputs for leaf in leaves):
+                return None
+        return None if plan.has_fixed_batch else plan
+
+    def _planned(self, plan: Plan, data: Arrays | Stream, team: Alone) -> list[Array]:
+        values = [*(part.value for part in plan.parts), *plan.weights, *plan.rows]
+        totals: list[Any] = [None] * len(plan.parts)
+        pieces: dict[Value, list[Array]] = {value: [] for value in plan.rows}
+        for rows, arrays in self._shared_out(values, data, Alone() if plan.rows else team):
+            found = dict(zip(values, arrays, strict=True))
+            for index, part in enumerate(plan.parts):
+                array, weight = found[part.value], rows if part.weight is None else found[part.weight].item()
+                wide = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
+                totals[index] = part.add(totals[index], wide, weight)
+            for value, earlier in pieces.items():
+                earlier.append(found[value])
+        joint = {p.value: as_feed(p.finish(total), p.value) for p, total in zip(plan.parts, totals, strict=True)}
+        joint |= {value: _concatenate(value.name, pieces.pop(value), axis) for value, axis in plan.rows.items()}
+        if all(value in joint for value in self._outputs):
+            return [joint[value] for value in self._outputs]
+        given = {plan.rest.names[value]: array for value, array in joint.items()}
+        return self._run(plan.rest.outputs, data.whole if isinstance(data, Arrays) else {}, given)
+
+    def _shared_out(
+        self, values: Sequence[Value], data: Arrays | Stream, team: Alone
+    ) -> Iterable[tuple[int, list[Array]]]:
+        """For each batch, its number of rows and `values`."""
+
+        def results(batches: Iterable[Batch]) -> Iterator[tuple[int, list[Array]]]:
+            return ((len(batch), self._run(values, batch.feeds())) for batch in batches)
+
+        def own() -> list[Any]:
+            batches = islice(data.epoch(), team.rank, None, team.size)
+            return [[rows, [array.tolist() for array in arrays]] for rows, arrays in results(batches)]
+
+        if team.size == 1:
+            return results(data.epoch())
+        turns = chain.from_iterable(zip_longest(*team.gather("the validation of fit", own)))
+        return [(rows, list(map(np.array, lists))) for rows, lists in filter(None, turns)]
+
+    def _run(self, values: Sequence[Value], feeds: Feeds, given: Mapping[str, Array] = {}) -> list[Array]:
+        if not values:
+            return []
+        if (key := tuple(value._serial for value in values)) not in self._sessions:
+            self._sessions[key] = self._load(values[0]._graph, values)
+        graph, session = self._graph, self._sessions[key]
+        arrays = check_feeds(feeds, graph.inputs, [value for value in session.inputs if value.name not in given])
+        arrays |= {value.name: given[value.name] for value in session.inputs if value.name in given}
+        for name in session.weights:
             arrays[name] = graph.arrays[name] if name in graph.arrays else draw_key(self._keys)
-        return self._session.run(arrays)
+        return session.run(arrays)
 
 
-def means(names: Sequence[str], sums: Sequence[float]) -> dict[str, float]:
-    rows, *totals = sums
-    return {name: float(total / rows) for name, total in zip(names, totals, strict=True)}
+def _axis_of_rows(name: str, arrays: Sequence[Array], counts: Sequence[int], usual: int) -> int:
+    """For a value whose type does not say: an axis that is as long as each batch, and at best the feeds' own."""
+    found = [
+        axis
+        for axis in range(np.ndim(arrays[0]))
+        if all(np.shape(array)[axis : axis + 1] == (count,) for array, count in zip(arrays, counts, strict=True))
+    ]
+    if usual not in found and len(found) != 1:
+        raise FeedError(
+            f"{name!r} has the shape {list(np.shape(arrays[0]))} for a batch of {counts[0]} rows, so it is unclear "
+            "along which axis to join the batches. Use b.run for such a value."
+        )
+    return usual if usual in found else found[0]
+
+
+def _concatenate(name: str, arrays: Sequence[Array], axis: int) -> Array:
+    shapes = {array.shape[:axis] + array.shape[axis + 1 :]: list(array.shape) for array in arrays}
+    if len(shapes) > 1:
+        raise FeedError(
+            f"The rows of {name!r} from all batches are needed together, but it has the shapes "
+            f"{list(shapes.values())[:2]}. Pad the batches to one shape. Use b.run for one batch at a time."
+        )
+    return np.concatenate(arrays, axis)

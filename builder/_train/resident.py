@@ -11,9 +11,8 @@ from builder._runtime.feeds import Feeds
 from builder._runtime.session import Session
 from builder._train import subnormals
 from builder._train.batches import Batch
-from builder._train.history import Position
 from builder._train.packing import PackedStep
-from builder._train.runner import Load, Runner, load_tuned, plain
+from builder._train.runner import Advance, Load, Runner, load_tuned, plain
 from builder._train.step import Step
 from builder._value import Value
 from verify._types import Array
@@ -30,7 +29,7 @@ def can_reside(step: Step) -> bool:
 class ResidentRunner(Runner):
     """A step that is not finite is repeated by the plain runner, which then succeeds or says why it cannot."""
 
-    def step(self, batch: Batch | Feeds, position: Position | None = None) -> float:
+    def step(self, batch: Batch | Feeds, advance: Advance | None = None) -> float:
         state = self._state
         feeds = self._checked_quickly(batch.feeds() if isinstance(batch, Batch) else batch)
         if state.graph.recall is not self._recall:
@@ -38,10 +37,9 @@ class ResidentRunner(Runner):
         results = self._buffers.run(feeds, state.sides)
         loss = float(self._loss)
         if not math.isfinite(sum(map(float, self._probes), loss)):
-            return self._step_plainly(batch, position)
+            return self._step_plainly(batch, advance)
         metrics = dict(zip(self._step.metrics, map(plain, results), strict=True))
-        if position is not None:
-            position = position.after_step(len(batch), self.logs(loss, metrics))
+        position = advance(loss, metrics) if advance else None
         sides = not state.sides[0], *map(bool.__xor__, state.sides[1:], map(bool, self._flags))
         if int(self._count) % subnormals.PERIOD == 0:
             subnormals.clear(self._buffers.views(set(subnormals.clearable(self._step)), sides))
@@ -70,8 +68,8 @@ class ResidentRunner(Runner):
     def _session(self) -> Session:  # type: ignore[override]
         return self._plain_session(self._load)
 
-    def _step_plainly(self, batch: Batch | Feeds, position: Position | None) -> float:
-        loss = super().step(batch, position)
+    def _step_plainly(self, batch: Batch | Feeds, advance: Advance | None) -> float:
+        loss = super().step(batch, advance)
         if self._hopes:  # this model needs its masks to stop NaNs, and would take every step twice
             self._open(set())
         return loss

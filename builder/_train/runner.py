@@ -22,6 +22,7 @@ from builder._value import Value
 from verify._types import Array, is_float
 
 Load = Callable[..., Session]  # from a graph and its outputs, with the trainer's options
+Advance = Callable[[float, Mapping[str, Any]], Position]  # the place in a fit after a step with this loss and metrics
 
 
 @define(eq=False)
@@ -38,22 +39,17 @@ class Runner:
 
     def __init__(self, step: Step, state: State, load: Load) -> None:
         self._step, self._state = step, state
-        self.scalars = scalar_names(step.metrics)
         self.inputs = self._prepare(load)
 
-    def step(self, batch: Batch | Feeds, position: Position | None = None) -> float:
-        """Runs a step, and makes its results the state. `position` moves on with them."""
+    def step(self, batch: Batch | Feeds, advance: Advance | None = None) -> float:
+        """Runs a step, and makes its results the state. The position that `advance` gives is set with them."""
         outcome = self._compute(batch)
-        if position is not None:
-            position = position.after_step(len(batch), self.logs(outcome.loss, outcome.metrics))
+        position = advance(outcome.loss, outcome.metrics) if advance else None
         self._state.commit(outcome.after, metrics=outcome.metrics, position=position, resumes=False)
         return outcome.loss
 
     def align(self) -> None:
         """Gives every rank the arrays of rank 0, where something other than a step has set them."""
-
-    def logs(self, loss: float, metrics: Mapping[str, Any]) -> dict[str, float]:
-        return {"loss": loss, **{name: float(metrics[name]) for name in self.scalars}}
 
     def _prepare(self, load: Load) -> list[Value]:
         """Loads the sessions, and gives the inputs that they need."""
@@ -123,5 +119,5 @@ def spoilt(arrays: Mapping[str, Array]) -> list[str]:
 
 
 def scalar_names(metrics: Mapping[str, Value]) -> list[str]:
-    """The metrics that can be averaged over batches."""
+    """The metrics that are one number for any data."""
     return [name for name, value in metrics.items() if value.shape == () and value.dtype.kind not in "Oc"]

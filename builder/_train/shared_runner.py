@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -12,8 +12,8 @@ from builder._errors import BuildError
 from builder._runtime.feeds import Feeds, check_feed_names
 from builder._runtime.session import Session
 from builder._train.batches import Batch, as_batch
+from builder._train.rows import Layout
 from builder._train.runner import Load, Outcome, Runner, load_tuned, plain, spoilt
-from builder._train.selection import warn
 from builder._train.shared_step import SharedStep
 from builder._train.state import State
 from builder._train.step import Step
@@ -26,18 +26,22 @@ _KEY_STRIDE = 0x9E3779B1  # far apart, as each step moves every key on by 1
 
 
 class SharedRunner(Runner):
-    def __init__(self, step: Step, state: State, load: Load, team: Team) -> None:
-        self._team, self._shared = team, SharedStep(step)
+    def __init__(
+        self, step: Step, state: State, load: Load, team: Team, layout: Layout, metrics: Iterable[str]
+    ) -> None:
+        self._team, self._shared = team, SharedStep(step, layout)
+        obstacles = {f"metric {name!r}": self._shared.obstacles.get(name) for name in metrics}
+        for what, node in {"loss": self._shared.obstacle, **obstacles}.items():
+            if node:
+                raise BuildError(
+                    f"The {what} cannot be joined over the ranks at {node}, so it would not be that of one process. "
+                    "Compute it from sums and means over the batch, taken outside conditionals and loops, and divide "
+                    "by a count only after summing."
+                )
         self._what = f"a step of trainer {state.graph.trainers}"
         self._names = list(state.arrays())
         super().__init__(step, state, load)
         self._check_same_trainer()
-        if self._shared.obstacle and team.rank == 0:
-            warn(
-                f"The loss cannot be joined over the ranks at {self._shared.obstacle}, so each computes it from its "
-                "own rows, and those are averaged. That equals one process only for a plain mean over the rows. To be "
-                "exact, compute the loss from sums and means over the batch, taken outside conditionals and loops."
-            )
         self.align()
         state.seed = team.gather("a new trainer", lambda: state.seed)[0]
 
@@ -72,7 +76,7 @@ class SharedRunner(Runner):
         def take_share() -> int:
             if not isinstance(batch, Batch):
                 check_feed_names(batch, self._state.graph.inputs, self.inputs)
-            part = as_batch(batch, shared.cut).share(team.rank, team.size)
+            part = as_batch(batch, shared.axes).share(team.rank, team.size)
             feeds.update(self._checked(part.feeds()) if len(part) else {})
             return len(part)
 

@@ -8,7 +8,7 @@ from builder._autodiff.flow import Flow
 from builder._errors import BuildError
 from builder._graph.walk import Live
 from builder._passes.replicas import differing
-from builder._train.batches import with_rows
+from builder._train.rows import HOW_TO_STATE, Layout
 from builder._train.step import Step
 from builder._train.totals import Totals, is_fixed
 from builder._value import Value
@@ -23,21 +23,18 @@ class SharedStep:
     totals themselves, those are `early`.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, layout: Layout) -> None:
         self._graph = graph = step.graph
         used = Live([step.loss, *step.metrics.values(), *step.after.values()])
         self.inputs = [leaf for leaf in used.leaves if leaf._kind == "input"]
-        self.cut = with_rows(self.inputs)
-        if fixed := [value.name for value in self.cut if value.shape and isinstance(value.shape[0], int)]:
-            raise BuildError(
-                f"The ranks share a batch along its first axis, but that of {fixed} is fixed. "
-                'Declare it with a name, as in ["N", 3].'
-            )
+        cut = _cut(self.inputs, layout)
+        self.axes = {value.name: axis for value, axis in cut.items()}
         self.share = self._fed("<share>", Type(np.dtype("float64"), ()))  # of the batch's rows
         self.gradients: dict[Value, Value] = {}  # from each sum over the ranks, to this rank's part of it
 
-        totals = Totals(step.loss, [*step.metrics.values(), *step.assigned.values()], self.cut, step.trained)
+        totals = Totals(step.loss, [*step.metrics.values(), *step.assigned.values()], cut, step.trained)
         self.obstacle = totals.obstacle(step.loss)
+        self.obstacles = {name: totals.obstacle(value) for name, value in step.metrics.items() if value.shape == ()}
         loss = totals.joint(step.loss)
         updated = step.update.apply(self._flows(step, totals, loss))
         self.own_metrics = {n: v for n, v in step.metrics.items() if v in totals.differing and not is_fixed(v)}
@@ -87,3 +84,18 @@ class SharedStep:
 
     def _fed(self, name: str, type_: Type) -> Value:
         return Value(self._graph, name, type_, "stored")
+
+
+def _cut(inputs: list[Value], layout: Layout) -> dict[Value, int]:
+    """The inputs that the ranks share, each with the axis of its rows."""
+    if unsure := [value.name for value in inputs if value.name in layout.unsure]:
+        raise BuildError(f"It is unclear whether {unsure} have rows. Add each to rows=, with its axis or with None.")
+    if layout.problem:
+        raise BuildError(f"The ranks cannot share a batch, as its rows are unclear: {layout.problem}. {HOW_TO_STATE}")
+    cut = {value: layout.axes[value.name] for value in inputs if value.name in layout.axes}
+    axes = cut if cut or layout.stated else {value: 0 for value in inputs if value.shape != ()}
+    if fixed := [value.name for value, axis in axes.items() if value.shape and isinstance(value.shape[axis], int)]:
+        raise BuildError(
+            f'The ranks share a batch along its rows, but their number in {fixed} is fixed. Name it, as in ["N", 3].'
+        )
+    return cut

@@ -4,31 +4,21 @@ A loss is a function of sums and means over the rows, such as `errors.sum() / co
 own quotient would be wrong. So the ranks join those *totals*, and all apply the function to the joint ones.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from attrs import evolve, frozen
 
 from builder._array import core
 from builder._graph.node import Node
-from builder._graph.walk import Live
+from builder._graph.walk import Live, passed_to
 from builder._passes.replicas import differing
+from builder._train.axes import LOSSES
+from builder._train.parts import How, counts_every_label, how_joined, weight_of_mean
 from builder._value import Value
 from verify._sizes import Symbolic
 from verify._types import Array, Type, is_float
 
-How = Literal["sum", "mean", "max", "min"]
-_REDUCTIONS: dict[str, How] = {
-    "ReduceSum": "sum",
-    "ReduceSumSquare": "sum",
-    "ReduceL1": "sum",
-    "Size": "sum",
-    "ReduceMean": "mean",
-    "ReduceMax": "max",
-    "ReduceMin": "min",
-}
-_LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
 _SELECTIONS = "NonZero", "Compress", "Unique"  # after which a size is no longer in proportion to the rows
 
 
@@ -54,7 +44,9 @@ class Total:
 class Totals:
     """`joint(value)` is the same on all ranks, for any value of fixed shape that `loss` or `others` need."""
 
-    def __init__(self, loss: Value, others: Iterable[Value], cut: Sequence[Value], weights: Iterable[Value]) -> None:
+    def __init__(
+        self, loss: Value, others: Iterable[Value], cut: Mapping[Value, int], weights: Iterable[Value]
+    ) -> None:
         self._graph = loss._graph
         self._live = live = Live([loss, *others])
         self.differing = differing(live)
@@ -63,7 +55,7 @@ class Totals:
         self.trained = live.downstream([*weights, *(y for node in live.nodes if node.rule for y in node.outputs)])
         self._in_loss = Live([loss]).values
         self._selected = live.downstream([node.y for node in live.nodes if node.op in _SELECTIONS])
-        self._batch = _symbols(value._type.shape[0] for value in cut if value._type.shape)
+        self._batch = _symbols(value._type.shape[axis] for value, axis in cut.items() if value._type.shape)
         fed = [leaf for leaf in live.leaves if leaf._kind == "input"]
         self._other_axes = _symbols(size for value in fed for size in value._type.shape or ()) - self._batch
 
@@ -74,6 +66,10 @@ class Totals:
         for node in live.nodes_in(self._graph.root):
             if self._is_function_of_totals(node):
                 self._repeat(node)
+            elif self._is_weighted_mean(node) and node.y.size == 1 and node.x not in scaled:
+                self._divide(node)
+            elif node.branches:
+                self._reduced |= {y: "mean" for y in live.outputs_of(node) if self._is_mean_in_each_branch(y, scaled)}
             elif (how := self._reduction(node)) and (node.x not in scaled or not is_float(node.y.dtype)):
                 self._reduced[node.y] = how
 
@@ -128,6 +124,31 @@ class Totals:
             copies = self._graph.add(evolve(node, inputs=inputs), [Type(y.dtype, y._type.shape) for y in node.outputs])
         self._joint.update(zip(node.outputs, copies, strict=True))
 
+    def _is_weighted_mean(self, node: Node) -> bool:
+        """Whether it is a mean over the batch that divides by something other than the rows."""
+        if node.frames or how_joined(node) != "mean" or not (is_fixed(node.y) and self._has_rows(node.x)):
+            return False
+        return node.x in self._selected or (node.op in LOSSES and not counts_every_label(node))
+
+    def _divide(self, node: Node) -> None:
+        """Joins the sum and the count of a weighted mean."""
+        with self._graph.deriving(node.origin):
+            attrs = node.attrs | {"reduction": "sum"}
+            total = (
+                self._graph.emit(node.op, node.inputs, attrs, opset=node.opset)[0]
+                if node.op in LOSSES
+                else node.x.sum()
+            )
+            count = weight_of_mean(node)
+            count = core.op("Size", node.x) if count is None else count
+            quotient = self.add(total, "sum").joint / self.add(count, "sum").joint.astype(total.dtype)
+            self._joint[node.y] = quotient.reshape(node.y.shape)
+        self.trained |= {total} if node.y in self.trained else set()
+
+    def _is_mean_in_each_branch(self, value: Value, scaled: set[Value]) -> bool:
+        means = [result._node for result in passed_to(value)]
+        return all(mean and self._reduction(mean) == "mean" and mean.x not in scaled for mean in means)
+
     def _reduction(self, node: Node) -> How | None:
         """How to join the first output, if the node takes the batch axis away."""
         if node.frames or node.y not in self._by_rows or not is_fixed(node.y):
@@ -139,12 +160,8 @@ class Totals:
                 return "sum"
         if not self._has_rows(node.x):
             return None
-        how = _REDUCTIONS.get(node.op)
-        if node.op == "MatMul" and self._has_rows(node.operands[1]):
-            how = "sum"
-        elif node.op in _LOSSES and (node.attr("reduction") == "sum" or _counts_every_label(node)):
-            how = node.attr("reduction")
-        if how == "mean" and (node.x in self._selected or not is_float(node.y.dtype)):
+        how = how_joined(node)
+        if (node.op == "MatMul" and not self._has_rows(node.operands[1])) or self._is_weighted_mean(node):
             return None
         # The gradient of an extreme would have to find the ranks that hold it.
         return None if how in ("max", "min") and node.y in self._in_loss and node.y in self.trained else how
@@ -161,10 +178,6 @@ class Totals:
 def is_fixed(value: Value) -> bool:
     """Whether it is an array of numbers whose shape is known."""
     return core.fixed_shape(value) is not None and not value._type.containers and value.dtype.kind != "O"
-
-
-def _counts_every_label(node: Node) -> bool:
-    return node.input(2) is None and node.attr("ignore_index") is None
 
 
 def _symbols(sizes: Iterable[object]) -> set[str]:

@@ -13,20 +13,22 @@ from builder._graph.collector import collector_paused
 from builder._runtime.feeds import Feeds, check_arrays
 from builder._runtime.session import Session, is_cpu
 from builder._train import checkpoint as checkpoints
-from builder._train.batches import Data, batches_of, check_count
+from builder._train.batches import Data, batches_of, check_count, is_table
+from builder._train.figures import Figures, Running
 from builder._train.fit import Callback, Fit
 from builder._train.history import History
-from builder._train.inference import Inference, means
+from builder._train.inference import Inference
 from builder._train.optimizers import Optimizer
 from builder._train.profile import Profile, profile
 from builder._train.resident import ResidentRunner, can_reside
-from builder._train.runner import Runner
+from builder._train.rows import Rows, find_layout
+from builder._train.runner import Runner, scalar_names
 from builder._train.schedules import Schedule
 from builder._train.selection import Params, Selection
 from builder._train.shared_runner import SharedRunner
 from builder._train.state import State
 from builder._train.step import Step
-from builder._train.team import Team, team_of
+from builder._train.team import Alone, Team, team_of
 from builder._train.tensor_files import Path, check_writable
 from builder._train.update import Recipe
 from builder._value import Value
@@ -44,7 +46,8 @@ class Trainer:
 
     `schedule` scales the learning rate at each update. `clip_norm` limits the norm of all gradients together.
     With `accumulate=k`, every k-th step updates the weights, by the mean gradient of those k. With
-    `comm`, a communicator of mpi4py, its ranks share each batch.
+    `comm`, a communicator of mpi4py, its ranks share each batch. `rows` says which axis of the feeds holds the rows,
+    as for `fit`, `evaluate` and `predict`, whose default it is.
     """
 
     @collector_paused()
@@ -62,6 +65,7 @@ class Trainer:
         clip_norm: float | None = None,
         accumulate: int = 1,
         comm: Any = None,
+        rows: Rows | None = None,
     ) -> None:
         self._graph = graph = core.graph_of(loss)
         loss = _check_loss(read_named(graph, {"loss": loss}, "loss")["loss"])
@@ -71,22 +75,26 @@ class Trainer:
         if threads is not None:
             check_count("threads", threads, least=1)
         self._recipe = Recipe(optimizer, schedule, clip_norm, accumulate)
-        self._step = Step(graph, loss, self._recipe, params, named, updates, is_cpu(providers))
-        self._state = State(graph, self._step.initial())
         self._team = team = team_of(comm)
         self._load = partial(Session, threads=threads or team.threads, providers=providers)
+        self._metrics, self._rows = named, rows
+        self._figures = Figures({"loss": loss} | {name: named[name] for name in scalar_names(named)}, self._load)
+        self._layout = partial(find_layout, [loss], list(named.values()), graph.inputs)
+        layout = self._layout(rows) if isinstance(team, Team) or rows is not None else None
+        metrics = named | self._figures.extras
+        self._step = Step(graph, loss, self._recipe, params, metrics, updates, is_cpu(providers))
+        self._state = State(graph, self._step.initial())
         self._profile = partial(profile, threads=threads or team.threads, providers=providers)
         parts = self._step, self._state, self._load
         alone = ResidentRunner if can_reside(self._step) else Runner
-        self._runner = SharedRunner(*parts, team) if isinstance(team, Team) else alone(*parts)
-        self._evaluated = {"loss": loss} | {name: named[name] for name in self._runner.scalars}
+        self._runner = SharedRunner(*parts, team, layout, named) if layout and isinstance(team, Team) else alone(*parts)
         self._inferences: dict[tuple[int, ...], Inference] = {}
         graph.trainers += 1
 
     @property
     def metrics(self) -> dict[str, Any]:
         """The metrics of the latest step. Scalars are Python numbers."""
-        return self._state.metrics
+        return {name: value for name, value in self._state.metrics.items() if name in self._metrics}
 
     def step(self, feeds: Feeds) -> float:
         """One update. Gives the loss before it, and sets `metrics`. If it fails, nothing changes."""
@@ -98,6 +106,7 @@ class Trainer:
         epochs: int = 1,
         batch_size: int | None = None,
         *,
+        rows: Rows | None = None,
         shuffle: bool = True,
         validation: Data | None = None,
         patience: int | None = None,
@@ -110,26 +119,31 @@ class Trainer:
     ) -> History:
         """Steps through `data`: a dict of arrays, taken `batch_size` (32) rows at a time, or an iterable of batches.
 
-        Gives each epoch's mean of the loss and of the scalar metrics, and under `val_` those on `validation`.
+        The graph tells which axis holds the rows. Where it does not, `rows` names that size, as "N", or gives the
+        axis of each feed, as {"x": 1, "table": None}. With {} all the data is one batch.
+
+        Gives each epoch's loss and scalar metrics over all its rows, and under `val_` those on `validation`.
         Stops early after `patience` epochs with no new lowest loss, or when a callback returns True. Callbacks
         take the number of the step or epoch, from 1, and a dict of its figures.
 
         Saves to `checkpoint` after each epoch, or after every `checkpoint_every` steps and at the end. After
         `load_checkpoint`, goes on with the run that was saved, unless `resume` is false.
         """
-        batches = batches_of(data, self._graph.inputs, self._runner.inputs, batch_size, shuffle)
+        rows = self._rows if rows is None else rows
+        batches = batches_of(
+            data, self._graph.inputs, self._runner.inputs, self._layout(rows), batch_size, bool(shuffle)
+        )
         validating = None
         if validation is not None:
-            inference = self._inference(list(self._evaluated.values()))
-            validating = (
-                inference,
-                inference.batches(validation, batch_size if isinstance(validation, Mapping) else None),
-            )
+            inference = self._evaluation()
+            validating = inference, inference.batches(validation, batch_size if is_table(validation) else None, rows)
         fit = Fit(
             runner=self._runner,
             state=self._state,
             team=self._team,
             data=batches,
+            names=list(self._figures.values),
+            running=Running(self._figures, batches.axes),
             epochs=epochs,
             validation=validating,
             patience=patience,
@@ -142,27 +156,34 @@ class Trainer:
             self._team.gather("the start of fit", lambda: None if self._team.rank else check_writable(checkpoint))
         return fit.run(fit.start(resume), progress)
 
-    def evaluate(self, data: Data, batch_size: int | None = None) -> dict[str, float]:
-        """The mean of the loss and of each scalar metric over `data`, in inference mode. Changes nothing."""
-        inference = self._inference(list(self._evaluated.values()))
-        return means(list(self._evaluated), inference.sums(inference.batches(data, batch_size).epoch()))
+    def evaluate(self, data: Data, batch_size: int | None = None, *, rows: Rows | None = None) -> dict[str, float]:
+        """The loss and each scalar metric of `data` as a whole, in inference mode. `rows` is as for `fit`."""
+        inference = self._evaluation()
+        batches = inference.batches(data, batch_size, self._rows if rows is None else rows)
+        return dict(zip(self._figures.values, inference.figures(batches, Alone()), strict=True))
 
     @overload
-    def predict(self, values: Value, data: Data, batch_size: int | None = None) -> Array: ...
+    def predict(
+        self, values: Value, data: Data, batch_size: int | None = None, *, rows: Rows | None = None
+    ) -> Array: ...
     @overload
-    def predict(self, values: Mapping[str, Value], data: Data, batch_size: int | None = None) -> dict[str, Array]: ...
+    def predict(
+        self, values: Mapping[str, Value], data: Data, batch_size: int | None = None, *, rows: Rows | None = None
+    ) -> dict[str, Array]: ...
     @overload
-    def predict(self, values: Sequence[Value], data: Data, batch_size: int | None = None) -> list[Array]: ...
-    def predict(self, values: Any, data: Data, batch_size: int | None = None) -> Any:
-        """A value, or a list or dict of them, for every row of `data`, in inference mode. Changes nothing."""
+    def predict(
+        self, values: Sequence[Value], data: Data, batch_size: int | None = None, *, rows: Rows | None = None
+    ) -> list[Array]: ...
+    def predict(self, values: Any, data: Data, batch_size: int | None = None, *, rows: Rows | None = None) -> Any:
+        """A value, or a list or dict of them, for every row of `data`, in inference mode. `rows` is as for `fit`."""
         if isinstance(values, Mapping):
-            return dict(zip(values, self.predict(list(values.values()), data, batch_size), strict=True))
+            return dict(zip(values, self.predict(list(values.values()), data, batch_size, rows=rows), strict=True))
         if not isinstance(values, list | tuple):
-            return self.predict([values], data, batch_size)[0]
+            return self.predict([values], data, batch_size, rows=rows)[0]
         if not values:
             return []
         inference = self._inference([self._graph.read(value) for value in values])
-        return inference.rows(inference.batches(data, batch_size).epoch())
+        return inference.rows(inference.batches(data, batch_size, self._rows if rows is None else rows))
 
     def profile(self, feeds: Feeds, runs: int = 5) -> Profile:
         """The time of a step by layer and by source line, as the median of `runs`. Changes nothing."""
@@ -197,15 +218,19 @@ class Trainer:
     def step_model(self, opset: int | None = None) -> onnx.ModelProto:
         """The step as a standard model, from the feeds and `state()` to `loss`, `metric.*` and `next.*`."""
         step = self._step
-        outputs = {"loss": step.loss} | {f"metric.{name}": value for name, value in step.metrics.items()}
+        outputs = {"loss": step.loss} | {f"metric.{name}": step.metrics[name] for name in self._metrics}
         outputs |= {f"next.{name}": value for name, value in step.after.items()}
         frozen = {name: array for name, array in self._graph.arrays.items() if name not in step.before}
         return checked_model(step.graph, outputs, opset, frozen, list(step.before.values()))
 
-    def _inference(self, values: Sequence[Value]) -> Inference:
-        key = tuple(value._serial for value in values)
+    def _evaluation(self) -> Inference:
+        loss, *metrics = self._figures.values.values()
+        return self._inference([loss], metrics)
+
+    def _inference(self, values: Sequence[Value], others: Sequence[Value] = ()) -> Inference:
+        key = len(values), *(value._serial for value in (*values, *others))
         if key not in self._inferences:
-            self._inferences[key] = Inference(self._graph, values, self._load)
+            self._inferences[key] = Inference(self._graph, values, others, self._load)
             if len(self._inferences) > _MOST_SESSIONS:
                 del self._inferences[next(iter(self._inferences))]
         return self._inferences[key]

@@ -1,0 +1,121 @@
+"""Follows the rows of the feeds through a graph, to where one row meets another."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+
+from builder._graph.node import Node
+from builder._graph.walk import Live, reachable
+from builder._train.axes import BROADCASTING, INDEXING, Axes, indexed_sizes, pooled_sizes
+from builder._value import Value
+from verify._sizes import Size, Symbolic
+from verify._types import is_float
+
+_FINDS_POSITIONS = "NonZero", "TopK", "ArgMax", "ArgMin", "Unique"
+
+
+class Mixing:
+    """What becomes of the rows, if the feeds `cut` hold them along the axes named in `rows`.
+
+    A condition that depends on the batch does not count as mixing: it is meant to be decided for each batch.
+    """
+
+    def __init__(self, live: Live, axes: Axes, rows: Collection[str], cut: Iterable[Value]) -> None:
+        self._live, self._axes, self._rows = live, axes, set(rows)
+        self.by_rows = live.downstream(cut)
+        self._edges = [(source, value) for source, value in live.dependencies() if _carries_data(source, value)]
+
+    def positions(self, value: Value) -> list[int]:
+        """The axes of `value` that are known to hold rows."""
+        return [axis for axis, size in enumerate(value._type.shape or ()) if self.counts_rows(size)]
+
+    def counts_rows(self, size: object) -> bool:
+        return not self._rows.isdisjoint(self._axes.of(size))
+
+    def may_have_rows(self, value: Value) -> bool:
+        shape = value._type.shape
+        opaque = shape is None or any(map(self._axes.is_opaque, shape))
+        return bool(self.positions(value)) or (opaque and value in self.by_rows)
+
+    def is_row_count(self, value: Value) -> bool:
+        """Whether it is one size in proportion to the rows, which the batches' sizes therefore add up to."""
+        match value._type.contents:
+            case (Symbolic() as size,):
+                factors = [[Symbolic((((symbol,), 1),)) for symbol in symbols] for symbols, _ in size.terms]
+                counts = [[factor for factor in term if self.counts_rows(factor)] for term in factors]
+                return all(len(term) == 1 and self._axes.is_plain(term[0]) for term in counts)
+        return False
+
+    def ordered(self, results: Sequence[Value]) -> Node | None:
+        """The first node that makes `results` depend on the order of the rows, if there is one."""
+        needed = reachable(results, ((value, source) for source, value in self._edges))
+        found = [node.y for node in self._live.nodes if node.op == "Range" and self.may_have_rows(node.y)]
+        for node in self._live.nodes:
+            found += node.outputs if node.op in _FINDS_POSITIONS and self.may_have_rows(node.x) else ()
+        own_positions = reachable(found, self._edges)  # as in x[arange(N), label], which moves with its rows
+        for node in self._live.nodes:
+            moves = node.op in INDEXING and node.operands[1] in own_positions
+            if not moves and not needed.isdisjoint(node.outputs) and any(map(self.counts_rows, indexed_sizes(node))):
+                return node
+        return None
+
+    @cached_property
+    def pairwise(self) -> Value | None:
+        """The first value with an element for each pair of rows, if there is one."""
+        return next((y for node in self._live.nodes for y in node.outputs if len(self.positions(y)) > 1), None)
+
+    def is_local(self, value: Value) -> bool:
+        """Whether each of its rows is the same, whichever other rows are in the batch and wherever it stands."""
+        return value not in self._mixed and value not in self._positional
+
+    def drops_rows(self, node: Node) -> bool:
+        """Whether the node takes the rows' axis away, as a sum over it does."""
+        return any(map(self.may_have_rows, node.operands)) and not self.may_have_rows(node.y)
+
+    @cached_property
+    def _mixed(self) -> set[Value]:
+        mixed = [y for node in self._live.nodes if self._mixes(node) for y in node.outputs]
+        return reachable(mixed, self._edges)
+
+    @cached_property
+    def _positional(self) -> set[Value]:
+        """Values made from the positions of rows in their batch. What is indexed with those is free of them again."""
+        made = [
+            node.y
+            for node in self._live.nodes
+            if (node.op == "Range" and self.positions(node.y)) or (node.op == "NonZero" and self.may_have_rows(node.x))
+        ]
+        return reachable(made, (edge for edge in self._edges if not _is_index(*edge)))
+
+    def _mixes(self, node: Node) -> bool:
+        if node.frames or node.op in ("Shape", "Size") or _is_guard(node):
+            return False
+        if len(self.positions(node.y)) > 1 or self.drops_rows(node):
+            return True
+        if node.op in BROADCASTING or node.op == "Cast":  # the number of rows as data, and not as a shape
+            counted = any(self.counts_rows(size) for x in node.operands for size in x._type.contents or ())
+            return counted and (is_float(node.y.dtype) or self.may_have_rows(node.y))
+        if node.op in INDEXING and node.operands[1] in self._positional:
+            return False
+        return any(self._along_rows(node, [*indexed_sizes(node), *pooled_sizes(node)]))
+
+    def _along_rows(self, node: Node, sizes: Iterable[Size]) -> Iterator[bool]:
+        """Where no axis is known to hold the rows, as after a mask has selected some, the first is taken to."""
+        for size in sizes:
+            lost = node.x in self.by_rows and not self.positions(node.x) and self._axes.is_opaque(size)
+            yield self.counts_rows(size) or (lost and (node.x._type.shape or ())[:1] == (size,))
+
+
+def _carries_data(source: Value, value: Value) -> bool:
+    node = value._node
+    if node is None:
+        return True
+    return not (node.op in ("Shape", "Size") or _is_guard(node) or (node.branches and source is node.x))
+
+
+def _is_guard(node: Node) -> bool:
+    """Whether it only fails on bad data, and else gives a constant."""
+    return node.guards is not None and node.x._array is not None and node.x.size == 1
+
+
+def _is_index(source: Value, value: Value) -> bool:
+    return value._node is not None and value._node.op in INDEXING and source is value._node.operands[1]

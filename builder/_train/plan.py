@@ -1,0 +1,70 @@
+"""Splits a computation on all the data into what each batch computes, and the rest."""
+
+from collections.abc import Mapping, Sequence
+
+from builder._array import core
+from builder._graph.walk import Live
+from builder._train.axes import Axes
+from builder._train.mixing import Mixing
+from builder._train.parts import Part, Rest, how_joined, weight_of_mean
+from builder._value import Value
+
+
+class Plan:
+    """Each batch computes `parts`, which are joined, and `rows`, which are concatenated along their axes.
+
+    From those, `rest` computes `outputs` once. What fits neither kind is left to it, even if that is everything.
+    """
+
+    def __init__(self, outputs: Sequence[Value], axes: Mapping[str, int]) -> None:
+        graph, live = outputs[0]._graph, Live(outputs)
+        inputs = [leaf for leaf in live.leaves if leaf._kind == "input"]
+        cut = [value for value in inputs if value.name in axes]
+        self._axes = named = Axes(live, inputs)
+        sizes = [value._type.shape[axes[value.name]] for value in cut if value._type.shape]
+        self.mixing = mixing = Mixing(live, named, {axis for size in sizes for axis in named.of(size)}, cut)
+        self.has_fixed_batch = any(isinstance(size, int) for size in sizes)
+        self.parts: list[Part] = []
+        self.rows: dict[Value, int] = {}
+        sources: dict[Value, list[Value]] = {}
+        for source, value in live.dependencies():
+            sources.setdefault(value, []).append(source)
+
+        pending, seen = list(outputs), set()
+        while pending:
+            if (value := pending.pop()) in seen or value not in mixing.by_rows:
+                continue
+            seen.add(value)
+            if value._kind == "input":
+                self.rows[value] = axes[value.name]
+            elif value._frame is not graph.root or value._type.containers:
+                pending += sources.get(value, ())
+            elif (axis := self._axis_of_rows(value)) is not None:
+                self.rows[value] = axis
+            elif part := self._part(value):
+                self.parts.append(part)
+            else:
+                pending += sources.get(value, ())
+        self.weights = [part.weight for part in self.parts if part.weight is not None]
+        self.rest = Rest(graph, outputs, [*(part.value for part in self.parts), *self.rows])
+
+    def _axis_of_rows(self, value: Value) -> int | None:
+        found = self.mixing.positions(value)
+        plain = len(found) == 1 and self._axes.is_plain((value._type.shape or ())[found[0]])
+        return found[0] if plain and self.mixing.is_local(value) else None
+
+    def _part(self, value: Value) -> Part | None:
+        node, mixing = value._node, self.mixing
+        if mixing.is_row_count(value):
+            return Part(value, "sum")
+        contents = value._type.contents
+        if contents and None not in contents and not any(map(mixing.counts_rows, contents)):
+            return Part(value, "mean")  # the sizes of other axes
+        if not node or node.frames or value is not node.y or not (how := how_joined(node)):
+            return None
+        data = node.operands if node.op == "MatMul" else node.operands[:1]
+        if not (mixing.drops_rows(node) and all(map(mixing.may_have_rows, data))):
+            return None
+        if not all(map(mixing.is_local, node.operands)) or core.fixed_shape(value) is None:
+            return None
+        return Part(value, how, weight_of_mean(node) if how == "mean" else None)
