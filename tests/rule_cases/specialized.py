@@ -24,6 +24,7 @@ ERRORS = [
     ("scatter.cache", "more room", "TensorScatter", 24, [UPDATE, CACHE], {}),
     ("scatter.cache", r"update the shape \[2, 3, 5\]", "TensorScatter", 24, [CACHE, (2, 3, 4)], {}),
     ("scatter.cache", "holds 2.*0 to 1", "TensorScatter", 24, [CACHE, UPDATE, [1, 2]], {}),
+    ("signal.empty_frame", "0 samples", "STFT", 17, [(1, 15, 1), 8, None, 0], {}),
     ("signal.parts", "last axis of size 1", "DFT", 17, [(1, 10, 10)], {}),
     (
         "rotary.shapes",

@@ -73,6 +73,9 @@ ERRORS = [
     ("pad.axes", "axis 2", "Pad", 21, [(3, 4), [1, 1], None, [2]], {}),
     ("pad.axes", "twice", "Pad", 21, [(3, 4), [1] * 4, None, [1, -1]], {}),
     ("pad.constant_value", r"\[2\]", "Pad", 21, [(3,), [1, 1], (2,)], {}),
+    ("pad.empty", "axis 0 of data.*'edge'", "Pad", 21, [(0,), [1, 0]], {"mode": "edge"}),
+    ("pad.empty", "axis 1 of data.*'reflect'", "Pad", 2, [("N", 0)], {"mode": "reflect", "pads": [0, 0, 0, 1]}),
+    ("pad.empty", "'wrap'", "Pad", 19, [(2, 0), [1, 1], None, [-1]], {"mode": "wrap"}),
     ("pad.crop", "its 3 elements", "Pad", 13, [(3,), [-2, -2]], {}),
 ]
 
@@ -109,7 +112,8 @@ WARNINGS = [
         {"kernel_shape": [1], "strides": [2], "ceil_mode": 1},
     ),
     ("pad.reflect", "only 1", "Pad", 21, [(3, 2), [0, 2, 0, 0]], {"mode": "reflect"}),
-    ("pad.empty", "no element", "Pad", 21, [(0,), [1, 0]], {"mode": "edge"}),
+    ("pad.cropped_away", "no element", "Pad", 21, [(3,), [-3, 1]], {"mode": "edge"}),
+    ("pad.runtime", "'wrap'", "Pad", 21, [(0, 2), [0, 1, 0, 1]], {"mode": "wrap"}),
     ("pad.crop_first", "before they pad", "Pad", 21, [(3,), [-4, 2]], {}),
     ("pad.runtime", "int32", "Pad", 21, [(3,), [1, 1], None, np.int32([0])], {}),
 ]

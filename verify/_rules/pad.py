@@ -13,7 +13,11 @@ _RUNTIME_DTYPES = ["float16", "float32", "float64", "bool", "int8", "int32", "in
 
 
 error("pad.constant_value", ["Pad"], "`constant_value` is a single value.", since=11)
-warning("pad.runtime", ["Pad"], "onnxruntime has a CPU kernel for this version and these dtypes, and needs an axis.")
+warning(
+    "pad.runtime",
+    ["Pad"],
+    "onnxruntime has a CPU kernel for this version and dtype. It needs an axis, and elements to wrap.",
+)
 
 
 def _pad(site: Site) -> Shapes:
@@ -33,7 +37,7 @@ def _pad(site: Site) -> Shapes:
     if not data:
         site.warn("pad.runtime", "data is a scalar, which onnxruntime cannot pad.", "Leave this node out.")
     if 0 in data and site.attr("mode") == "wrap":
-        site.warn("pad.empty", f"data {list(data)} leaves mode 'wrap' no element to copy.", "Use mode 'constant'.")
+        site.warn("pad.runtime", f"onnxruntime refuses mode 'wrap' for data {list(data)}.", "Use mode 'constant'.")
     if axes is None or None in axes:
         return [unknowns(len(data))]
     result = list(data)
@@ -90,17 +94,21 @@ def _axes(site: Site, rank: int | None) -> Sequence[Any] | None:
 error("pad.crop", ["Pad"], "Negative `pads` leave each axis a size of 0 or more.", since=2)
 warning("pad.crop_first", ["Pad"], "Negative `pads` crop no more than the axis has before it is padded.", since=2)
 warning("pad.reflect", ["Pad"], "Mode reflect adds fewer elements than the axis keeps after cropping.")
-warning("pad.empty", ["Pad"], "A mode that copies elements has some to copy.")
+error("pad.empty", ["Pad"], "Only mode constant extends an empty axis.")
+warning("pad.cropped_away", ["Pad"], "Negative `pads` leave an element for the other modes to copy.", since=2)
 
 
 def _padded(site: Site, axis: int, size: Size, begin: Size, end: Size) -> Size:
-    result = size + begin + end
+    result, mode = size + begin + end, site.attr("mode")
+    if size == 0 and mode != "constant" and any(isinstance(amount, int) and amount > 0 for amount in (begin, end)):
+        problem = f"pads extend axis {axis} of data, which is empty, so mode {mode!r} has no element to copy."
+        site.fail("pad.empty", problem, "Use mode 'constant'.")
     if not (isinstance(size, int) and isinstance(begin, int) and isinstance(end, int)):
         return result
     described = f"pads of {begin} and {end} on axis {axis}"
     if size + begin + end < 0:
         site.fail("pad.crop", f"{described} crop more than its {size} elements.", "Crop less.")
-    mode, kept, added = site.attr("mode"), size + min(begin, 0) + min(end, 0), max(begin, end, 0)
+    kept, added = size + min(begin, 0) + min(end, 0), max(begin, end, 0)
     if kept < 0:
         problem = f"{described} crop more than its {size} elements before they pad. Implementations disagree."
         site.warn("pad.crop_first", problem, "Pad and crop in two nodes.")
@@ -109,7 +117,7 @@ def _padded(site: Site, axis: int, size: Size, begin: Size, end: Size) -> Size:
         site.warn("pad.reflect", problem, "Pad by less than the axis' size, or pad twice.")
     elif mode != "constant" and not kept and (begin or end):
         problem = f"{described} leave mode {mode!r} no element to copy."
-        site.warn("pad.empty", problem, "Use mode 'constant'.")
+        site.warn("pad.cropped_away", problem, "Use mode 'constant'.")
     return result
 
 

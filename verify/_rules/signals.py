@@ -6,6 +6,7 @@ from verify._site import Site
 from verify._sizes import differ
 
 error("signal.parts", ["DFT", "STFT"], "The last axis of the signal has the size 1 (real) or 2 (complex).", since=17)
+error("signal.empty_frame", ["STFT"], "A frame has a sample.", since=17)
 warning("signal.frame", ["STFT"], "A frame is no longer than the signal.", since=17)
 
 
@@ -19,6 +20,8 @@ def _transform(site: Site) -> Shapes:
 
 def _short_time(site: Site) -> Shapes:
     signal, frames = site.shape(0) or (), site.numbers(3) or site.shape(2) or ()
+    if any(isinstance(frame, int) and frame < 1 for frame in frames):
+        site.fail("signal.empty_frame", f"A frame has {frames[0]} samples.", "Give a frame_length of 1 or more.")
     for length, frame in zip(signal[1:2], frames, strict=False):
         if isinstance(length, int) and isinstance(frame, int) and frame > length:
             problem = f"onnxruntime refuses frames of {frame} samples from {described(site, 0)}."
