@@ -10,7 +10,7 @@ from helpers import assert_shape_fits, run_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from builder import Builder, MissingGradientError, RunError
+from builder import Builder, ConversionError, MissingGradientError, RunError
 from builder.testing import check_gradients
 from verify import PortabilityWarning, VerifyError, check
 from verify._strategies.valid import DRAWERS as OPS
@@ -171,5 +171,5 @@ def test_a_risky_node_has_the_right_gradient_or_fails_loudly(op, data, symbolic)
         try:
             if 0 < np.abs(b.run(y, case.feeds)).max(initial=0) < 1e30:
                 check_gradients(y, b.inputs.values(), case.feeds, samples=24)
-        except (MissingGradientError, RunError):
+        except (ConversionError, MissingGradientError, RunError):
             pass

@@ -5,7 +5,7 @@ from verify._rules.common import Rule, Shapes, check_kernel_exists
 from verify._rules.conv import check_bias, check_group_divides, read_operands
 from verify._rules.window import check_cropped, check_list
 from verify._site import Site
-from verify._sizes import Size, differ, unknown
+from verify._sizes import Size, differ
 from verify._window import Window
 
 _OPS = ["ConvTranspose"]
@@ -98,9 +98,7 @@ def _same_size(site: Site, axis: int, window: Window, count: Size, extra: int) -
     elif extra:
         problem = f"With {auto_pad}, shape inference adds output_padding to axis {axis}, but onnxruntime does not."
         site.warn("conv.same_transposed", problem, fix)
-    # Even a kernel of unknown size spans 1.
-    reaches = shortfall <= 0 if isinstance(shortfall, int) else window.stride <= 1 + extra
-    return size if reaches else unknown()
+    return size
 
 
 RULES: dict[str, Rule] = {"ConvTranspose": _conv_transpose}

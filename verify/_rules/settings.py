@@ -79,11 +79,9 @@ REDUCTIONS = [
     f"Reduce{name}" for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 ]
 
-warning(
-    "attribute.flag",
-    [*REDUCTIONS, "ArgMax", "ArgMin", "CumProd", "CumSum", "Reshape", "TopK"],
-    "A flag is 0 or 1. Implementations read other values differently.",
-)
+FLAGGED = [*REDUCTIONS, "ArgMax", "ArgMin", "CumProd", "CumSum", "Reshape", "TopK"]
+
+warning("attribute.flag", FLAGGED, "A flag is 0 or 1. Implementations read other values differently.")
 
 
 def check_flags(site: Site, *names: str) -> bool:

@@ -122,7 +122,7 @@ def _count_same(site: Site, axis: int, window: Window, size: Size) -> Size:
             f"onnxruntime refuses or miscounts auto_pad={window.auto_pad!r} with dilations {window.dilation}.",
             f"Give explicit pads instead{_explicit(window, total, axis)}.",
         )
-        return unknown() if site.op in POOLS else count
+        return count
     # Every convolution reads a total of -1 as 0, as in the 1x1 ones with stride 2 of a ResNet.
     if isinstance(total, int) and total < (0 if site.op in POOLS else -1):
         site.warn(

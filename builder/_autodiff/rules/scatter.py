@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from builder._array import core
+from builder._array import core, shapes
 from builder._array.core import op
 from builder._array.elementwise import where
 from builder._autodiff.registry import REMARKS, gradient
@@ -14,7 +14,8 @@ from builder._value import Value
 REMARKS.update(
     dict.fromkeys(
         ["Scatter", "ScatterElements", "ScatterND"],
-        "Without a reduction, the spec forbids repeated indices. If they occur, each update gets the cotangent.",
+        "Without a reduction, the spec forbids repeated indices. If they occur, only the update that is written last "
+        "gets the cotangent.",
     )
 )
 
@@ -29,11 +30,16 @@ def scattered_into(node: Node, g: Value) -> Value:
 
 @gradient("ScatterElements", of=2)
 def scattered_updates(node: Node, g: Value) -> Value:
-    _, indices, updates = node.operands
+    data, indices, updates = node.operands
 
     def of_own_group(totals: Value) -> Value:
         return core.shaped_like(op("GatherElements", totals, indices, axis=node.attr("axis")), updates)
 
+    if node.attr("reduction") in ("none", None):
+        labels = shapes.reshape_like(core.arange(g._graph, core.count(updates)), updates)
+        blank = core.full(g._graph, core.shape_of(data), 0, labels.dtype)
+        written = op("ScatterElements", blank, indices, labels, axis=node.attr("axis"))
+        return where(of_own_group(written) == labels, of_own_group(g), 0)
     return _share(node, g, updates, of_own_group)
 
 
