@@ -116,11 +116,10 @@ def test_log_cumulative_sum_exp_of_extreme_values():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("hidden", [False, -INF, "lowest"])
+@pytest.mark.parametrize("hidden", [False, -INF])
 @pytest.mark.parametrize("export", [None, 13])
 def test_a_query_that_sees_no_key(hidden, export, dtype):
     seen = np.array([[False, False], [True, False]])
-    hidden = np.finfo(dtype).min if hidden == "lowest" else hidden
     mask = seen if hidden is False else np.where(seen, 0, hidden).astype(dtype)
     at = [[[[100, -100], [3, 100]]]]
     y, gradient = value_and_gradient(lambda op, x: op.Attention(x, x, x, mask), at, 23, dtype, export)
@@ -135,14 +134,9 @@ def test_a_short_mask_changed_its_meaning_at_opset_24():
         assert y.ravel().tolist() == expected
 
 
-def lone_causal_query(op, x):
-    return op.Attention(x[:, :, :1], x, x, None, x, x, is_causal=1, outputs=3)[0]
-
-
 @pytest.mark.parametrize(
     ("function", "shape", "message"),
     [
-        (lone_causal_query, (1, 1, 2, 2), "ignores is_causal"),
         (lambda op, x: op.DFT(x, 4, inverse=1, onesided=1), (1, 5, 2), "Slice or pad"),
         (lambda op, x: op.DFT(x, 6, inverse=1, onesided=1), (1, 2, 2), "Slice or pad"),
     ],

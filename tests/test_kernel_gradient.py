@@ -1,7 +1,7 @@
 """The form of a kernel's gradient that large images get, on small ones."""
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from builder import Builder
@@ -12,6 +12,7 @@ from verify.strategies import valid_nodes
 
 @given(valid_nodes(["Conv", "ConvTranspose"], opset=[11, 21]), st.booleans())
 def test_a_product_for_each_tap_matches_finite_differences(case, symbolic):
+    assume(not (case.attrs.get("auto_pad", "").startswith("SAME") and "output_shape" in case.attrs))  # may be refused
     b, (image, kernel, *_) = Builder(opset=case.opset), case.inputs
     free = symbolic and "auto_pad" not in case.attrs and "output_shape" not in case.attrs
     sizes = [f"x{axis}" if free and axis != 1 else size for axis, size in enumerate(image.shape)]

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
 from onnx import TensorProto
 
 from builder._array import core, shapes
 from builder._array.core import op
 from builder._array.elementwise import where
-from builder._decompositions.common import ranked, size_value, unless_above, widened
+from builder._decompositions.common import ranked, widened
 from builder._decompositions.registry import decomposition
-from builder._dim import Dim
 from builder._graph.literals import lift
 from builder._graph.node import Node
 from builder._value import Value
@@ -76,7 +74,8 @@ def _bias(node: Node, scores: Value, new_keys: Any) -> Value | None:
         if node.schema.version >= 24 and missing != 0:
             bias = bias.pad([0, missing], -math.inf, axes=[-1])
     if conditions := _conditions(node, scores, new_keys):
-        bias = where(reduce(lambda a, b: a & b, conditions), zero if bias is None else bias, -math.inf)
+        by_position = where(reduce(lambda a, b: a & b, conditions), zero, -math.inf)
+        bias = by_position if bias is None else bias + by_position
     return bias
 
 
@@ -91,10 +90,6 @@ def _conditions(node: Node, scores: Value, new_keys: Any) -> list[Value]:
         query = query + (lengths - queries)
     elif node.input(4) is not None:
         query = query + (total - new_keys)
-        if node.attr("is_causal") and _has_a_kernel(node) and queries != new_keys:
-            problem = "onnxruntime ignores is_causal for one query with a past and several new keys. Use attn_mask."
-            exposed = (size_value(scores, queries) == 1).astype("int64") if isinstance(queries, Dim) else queries == 1
-            query = query + unless_above(size_value(scores, exposed * new_keys), size_value(scores, 1), problem)
     left, right = _window(node)
     if left >= 0:
         conditions.append(key > query - (left + 1))
@@ -114,20 +109,14 @@ def _sees_a_key(node: Node) -> bool:
     return node.input(3) is None and node.input(6) is None and _window(node)[0] < 0
 
 
-def _has_a_kernel(node: Node) -> bool:
-    """Whether onnxruntime runs its own code for the node, rather than the spec's function body."""
-    return node.schema.version < 25 and node.x.dtype in (np.float16, np.float32)
-
-
 def _softmax(node: Node, scores: Value) -> Value:
     precise = node.attr("softmax_precision") == TensorProto.DOUBLE
     return scores.astype("float64" if precise else scores.dtype).softmax().astype(scores.dtype)
 
 
 def _guarded_softmax(node: Node, scores: Value, bias: Value) -> Value:
-    """Zeros for a query that sees no key. onnxruntime's kernel takes the lowest finite number for -inf."""
-    hidden = float(np.finfo(node.x.dtype).min) if _has_a_kernel(node) else -math.inf
-    blind = bias.max(-1, keepdims=True) <= hidden
+    """Zeros for a query that sees no key."""
+    blind = bias.max(-1, keepdims=True) == -math.inf
     return _softmax(node, where(blind, 0, scores + bias)) * (~blind).astype(scores.dtype)
 
 

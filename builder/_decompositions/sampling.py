@@ -20,6 +20,8 @@ from builder._value import Value
 from verify._types import at_least_float32, is_float
 from verify._window import read_windows
 
+_FAR = 2.0**30  # beyond any image. An infinite offset would give weights of NaN.
+
 
 def _widened(decompose: Callable[[Node], Value]) -> Callable[[Node], Value]:
     """Computes in float32 or wider: positions need the digits, and onnxruntime cannot scatter float16 sums."""
@@ -109,7 +111,7 @@ def _deform_conv(node: Node) -> Value:
     group, parts, rank = node.attr("group"), node.attr("offset_group"), len(sizes)
     taps, spots = math.prod(kernel), math.prod(counts)
     # Each offset group is an image of its own.
-    shifts = offset.reshape(batch * parts, taps, rank, spots)
+    shifts = op("Min", op("Max", offset, -_FAR), _FAR).reshape(batch * parts, taps, rank, spots)
     windows = read_windows(node.attr, kernel)
     along = []
     for axis, window in enumerate(windows):

@@ -54,6 +54,10 @@ def _sum(node: Node) -> Value:
     return reduce(lambda a, b: a + b, node.operands)
 
 
+def _mean(node: Node) -> Value:
+    return (reduce(lambda a, b: a + b, map(widened, node.operands)) / len(node.operands)).astype(node.y.dtype)
+
+
 _ONE_OUTPUT: dict[str, Callable[[Node], Value]] = {
     "Gelu": _gelu,
     "Celu": _celu,
@@ -63,7 +67,7 @@ _ONE_OUTPUT: dict[str, Callable[[Node], Value]] = {
     "SwiGLU": _gated,
     "GeGLU": _gated,
     "Sum": _sum,
-    "Mean": lambda node: _sum(node) / len(node.operands),
+    "Mean": _mean,
     "CastLike": lambda node: op("Cast", node.x, to=elem_type(node.y.dtype), **node.attrs),
     "GreaterOrEqual": lambda node: op("Greater", *node.operands) | op("Equal", *node.operands),
     "LessOrEqual": lambda node: op("Less", *node.operands) | op("Equal", *node.operands),

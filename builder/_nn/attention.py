@@ -11,11 +11,12 @@ import numpy as np
 from builder._array import core
 from builder._array.core import op
 from builder._array.elementwise import where
+from builder._decompositions.common import widened
 from builder._graph.literals import lift
 from builder._nn.layer import Module, fraction, whole
 from builder._nn.regularizers import Dropout
 from builder._value import Operand, Value
-from verify._types import is_float
+from verify._types import DType, at_least_float32, is_float
 
 
 class MultiheadAttention(Module):
@@ -51,10 +52,10 @@ class MultiheadAttention(Module):
             for x, width in zip((query, keys, values), self._widths, strict=True):
                 self._check_reuse(x, [self._width(x)], [width])
             q, k, v = self._projected(query, keys, values)
-            scores = (q @ k.swapaxes(2, 3)) * (self._widths[0] // self._heads) ** -0.5
+            scores = (widened(q) @ widened(k).swapaxes(2, 3)) * (self._widths[0] // self._heads) ** -0.5
             masks = self._masks(query, scores, key_padding_mask, attn_mask)
             scores, sighted = _masked(scores, masks, is_causal)
-            weights = self._dropout._forward(scores.softmax())
+            weights = self._dropout._forward(scores.softmax().astype(v.dtype))
             mixed = weights @ v
             if sighted is not None:
                 mixed, weights = (x * sighted.astype(x.dtype) for x in (mixed, weights))
@@ -117,18 +118,18 @@ class MultiheadAttention(Module):
     def _additive(self, name: str, given: Operand, query: Value, *forms: core.Dims) -> Value:
         mask = self._operand(name, given, query, *forms)
         if mask.dtype.kind == "b":
-            return _hiding(mask, query)
+            return _hiding(mask, at_least_float32(query.dtype))
         if not is_float(mask.dtype):
             self._fail(f"got {name} of {mask._type}. Give floats to add, or bools that are true for hidden keys")
-        return mask.astype(query.dtype)
+        return mask.astype(at_least_float32(query.dtype))
 
 
 def _thirds(x: Value, axis: int = 0) -> Sequence[Value]:
     return x._graph.emit("Split", [x, [x.shape[axis] // 3] * 3], {"axis": axis}, 3)
 
 
-def _hiding(hidden: Value, like: Value) -> Value:
-    return where(hidden, -math.inf, lift(like._graph, 0, like.dtype))
+def _hiding(hidden: Value, dtype: DType) -> Value:
+    return where(hidden, -math.inf, lift(hidden._graph, 0, dtype))
 
 
 def _masked(scores: Value, masks: list[Value], causal: bool) -> tuple[Value, Value | None]:
@@ -142,4 +143,4 @@ def _masked(scores: Value, masks: list[Value], causal: bool) -> tuple[Value, Val
 
 def _causal(scores: Value) -> Value:
     queries, keys = (core.arange(scores._graph, size) for size in core.dims(scores)[2:])
-    return _hiding(keys > queries.unsqueeze(1), scores)
+    return _hiding(keys > queries.unsqueeze(1), scores.dtype)

@@ -48,13 +48,18 @@ def prelu_slope(node: Node, g: Value) -> Value:
 
 @gradient("Elu")
 def elu(node: Node, g: Value) -> Value:
-    return where(node.x > 0, g, g * (node.y + node.attr("alpha")))
+    return where(node.x > 0, g, g * node.attr("alpha") * _exp_of_negative(node.x))
 
 
 @gradient("Selu")
 def selu(node: Node, g: Value) -> Value:
     alpha, gamma = node.attr("alpha"), node.attr("gamma")
-    return g * where(node.x > 0, gamma, node.y + gamma * alpha)
+    return g * where(node.x > 0, gamma, gamma * alpha * _exp_of_negative(node.x))
+
+
+def _exp_of_negative(x: Value) -> Value:
+    """Not from the result, in which exp(x) - 1 has rounded the tail away."""
+    return op("Clip", x, None, 0).exp()
 
 
 @gradient("Gelu")

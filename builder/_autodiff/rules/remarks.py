@@ -2,10 +2,7 @@
 
 from builder._autodiff.registry import REMARKS
 
-REMARKS["Attention"] = (
-    "It needs the rank of the mask, and with `q_num_heads` that of Q, K or V. Before opset 25, `is_causal` with a "
-    "past, one query and several new keys is refused, since onnxruntime ignores it there."
-)
+REMARKS["Attention"] = "It needs the rank of the mask, and with `q_num_heads` that of Q, K or V."
 REMARKS["RotaryEmbedding"] = "With `num_heads` it needs the rank of X."
 REMARKS["Einsum"] = "An operand under an ellipsis needs a known rank."
 REMARKS["GroupedMatMul"] = "Its gradient multiplies every row by every group."
