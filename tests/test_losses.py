@@ -99,3 +99,12 @@ def test_too_few_targets_fail_at_run_time(b):
     for loss in (losses.mse_loss(x[:, 0], t), losses.cross_entropy(x, t.astype("int64"))):
         with pytest.raises(RunError):
             b.run(loss, {"x": np.zeros((3, 2)), "t": [0]})
+
+
+def test_the_binary_loss_keeps_its_digits_on_confident_logits(b):
+    logits = np.float32([5, 12, 17, 30, 80])
+    z = b.input("z", "float32", ["N"])
+    loss = losses.binary_cross_entropy_with_logits(z, 1, reduction="none")
+    value, slope = b.run([loss, *b.grad(loss, [z])], {"z": logits})
+    assert_allclose(value, np.logaddexp(0, -logits), rtol=1e-5)
+    assert_allclose(slope, -1 / (1 + np.exp(logits)), rtol=1e-5)

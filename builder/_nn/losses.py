@@ -42,7 +42,7 @@ def binary_cross_entropy_with_logits(
         logits, target = wide_float(input), _paired(input, target)
         # Both sides of each `where` are exact at 0, where relu and abs would lose the gradient.
         positive = logits > 0
-        tail = (1 + where(positive, -logits, logits).exp()).log()
+        tail = _log1p(where(positive, -logits, logits).exp())
         if_one, if_zero = where(positive, 0, -logits) + tail, where(positive, logits, 0) + tail
         losses = target * _scaled(if_one, "pos_weight", pos_weight, input) + (1 - target) * if_zero
         return _rounded(_reduce(_scaled(losses, "weight", weight, input), reduction), input)
@@ -78,6 +78,12 @@ def cross_entropy(
             return _rounded(_reduce(losses, reduction), input)
         total = counted.sum()
         return _rounded(losses.sum() / where(total == 0, 1, total), input)
+
+
+def _log1p(x: Value) -> Value:
+    """log(1 + x) for a finite x of 0 or more. The second term puts back what the sum rounds away."""
+    rounded = 1 + x
+    return rounded.log() + core.stop_gradient((x - (rounded - 1)) / rounded)
 
 
 def _against_probabilities(surprise: Value, target: Value, axis: int, weights: Value | None, smoothing: float) -> Value:
