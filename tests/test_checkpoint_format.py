@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file
 
-from builder import Builder, Trainer, losses, nn, optim
+from builder import Builder, CheckpointError, Trainer, losses, nn, optim
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DATA = {"x": np.arange(-10, 10).reshape(10, 2) / 8}
@@ -74,3 +75,23 @@ def test_format_1_gets_masters_from_its_float16_weights():
     history = trainer.fit(DATA, **FIT)
     for name, means in make_float16(seed=5)[1].fit(DATA, **FIT).items():
         assert_allclose(history[name], means, rtol=5e-3, err_msg=name)
+
+
+def test_format_2_resumes_with_its_masters():
+    """It was saved by `make_float16(seed=5)` after 7 steps."""
+    path = FIXTURES / "format-2.safetensors"
+    (_, trainer), stored = make_float16(seed=0), load_file(path)
+    trainer.load_checkpoint(path)
+    assert trainer.state().keys() == stored.keys()
+    for name, array in trainer.state().items():
+        assert_array_equal(array, stored[name], strict=True, err_msg=name)
+    assert (stored["optim.body.weight.master"] != stored["body.weight"]).all()
+
+    with pytest.raises(CheckpointError, match="resume=False"):
+        trainer.fit({"x": DATA["x"] + 1}, **FIT)
+    history = trainer.fit(DATA, **FIT)
+    _, unbroken = make_float16(seed=5)
+    for name, means in unbroken.fit(DATA, **FIT).items():
+        assert_allclose(history[name], means, rtol=1e-3, err_msg=name)
+    for name in (name for name in stored if name.endswith(".master")):
+        assert_allclose(trainer.state()[name], unbroken.state()[name], rtol=0, atol=2e-5, err_msg=name)
