@@ -1,6 +1,5 @@
 """Nodes whose kernels in onnxruntime misplace data across channels."""
 
-import numpy as np
 import pytest
 from helpers import run_model, sample
 from numpy.testing import assert_allclose
