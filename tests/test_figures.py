@@ -45,6 +45,8 @@ def joinable(b, z, y):
         "by hand": (z.sum() / z.shape[0] / z.shape[1], Z.mean()),
         "penalized": (losses.cross_entropy(z, y, reduction="sum") + 3 * b.params["w"] ** 2, SURPRISES.sum() + 3),
         "two": (losses.cross_entropy(z, y) + (z * z).mean().sqrt(), SURPRISES.mean() + np.sqrt(np.mean(Z * Z))),
+        "but one": (z.sum() / (z.shape[0] - 1), Z.sum() / 10),
+        "twice": (z.sum(0).sum() / (y >= 0).astype("float64").sum(), Z.sum() / KEPT.sum()),
         "count": ((y >= 0).sum(), KEPT.sum()),
         "top": (z.max(), Z.max()),
         "precision": ((predicted & (y == 0)).sum() / predicted.sum(), np.mean(LABELS[Z.argmax(1) == 0] == 0)),
@@ -52,8 +54,11 @@ def joinable(b, z, y):
 
 
 def others(b, z, y):
+    kept = z[y >= 0]
     return {
         "spread": (((z - z.mean(0)) ** 2).sum(), ((Z - Z.mean(0)) ** 2).sum()),
+        "selected by hand": (kept.sum() / kept.length(0).astype("float64"), Z[KEPT].sum() / KEPT.sum()),
+        "table": ((z * b.constant(Z)[b.op.Range(0, z.length(0), 1)]).sum(), (Z * Z).sum()),
         "std": (z.std(), Z.std()),
         "columns": (z.mean(0).max(), Z.mean(0).max()),
         "divided first": ((z / z.shape[0]).sum(), Z.sum() / 11),
@@ -107,6 +112,13 @@ def test_batches_of_a_fixed_size(b):
     assert trainer.evaluate(data, 2) == expected
     assert trainer.evaluate(cut(2, data)) == expected
     assert {name: values[0] for name, values in trainer.fit(data, 1, 2).items()} == expected
+
+
+def test_totals_of_16_bit_floats_do_not_overflow(b):
+    x, mask = b.input("x", "float16", ["N"]), b.input("mask", "float16", ["N"])
+    trainer = Trainer((x * mask).sum() / mask.sum() * b.param("w", 1.0, "float16"), optim.SGD(0.0))
+    data = {"x": np.full(140_000, 3), "mask": np.arange(140_000) % 2}
+    assert [trainer.evaluate(data, 10_000)["loss"], *trainer.fit(data, 1, 10_000)["loss"]] == [3, 3]
 
 
 def test_batches_of_different_lengths_weigh_their_elements(b):

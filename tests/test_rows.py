@@ -88,13 +88,43 @@ def edge_list(b, h):
     return summed, {"source": RNG.integers(40, size=40), "target": RNG.integers(40, size=40)}
 
 
+def edges_with_self_loops(b, h):
+    edges, nodes = b.input("edges", "int64", [2, "E"]), b.op.Range(0, h.length(0), 1)
+    source, target = (b.op.Concat(edges[end], nodes, axis=0) for end in (0, 1))
+    return b.op.ScatterND(h, target[:, None], h[source], reduction="add"), {"edges": RNG.integers(40, size=(2, 40))}
+
+
+def one_hot_neighbours(b, h):
+    chosen = b.input("neighbour", "int64", ["N"])[:, None] == b.op.Range(0, h.length(0), 1)
+    return chosen.astype("float32") @ h, {"neighbour": RNG.integers(40, size=40)}
+
+
+def einsum_adjacency(b, h):
+    return b.op.Einsum(b.constant(normal(40, 40)), h, equation="ij,j...->i..."), {}
+
+
+def positions(b, h):
+    return h + nn.Embedding(40, 3)(b.op.Range(0, h.length(0), 1)), {}
+
+
 def one_sequence(b, h):
     return nn.GRU(3, batch_first=True)(h[None])[0][0], {}
 
 
 @pytest.mark.parametrize(
     "mix",
-    [adjacency, unnamed_adjacency, stored_adjacency, edge_list, one_sequence, lambda b, h: (h.cumsum(0), {})],
+    [
+        adjacency,
+        unnamed_adjacency,
+        stored_adjacency,
+        edge_list,
+        edges_with_self_loops,
+        one_hot_neighbours,
+        einsum_adjacency,
+        positions,
+        one_sequence,
+        lambda b, h: (h.cumsum(0), {}),
+    ],
 )
 def test_rows_whose_order_matters_are_refused_or_taken_whole(b, mix):
     logits, data = mix(b, nn.Linear(3)(b.input("x", "float32", ["N", 2])))
@@ -110,6 +140,21 @@ def test_rows_whose_order_matters_are_refused_or_taken_whole(b, mix):
     assert_allclose(trainer.fit([data, data])["loss"], [expected], rtol=1e-5)
     assert_allclose([trainer.evaluate(given)["loss"] for given in (data, [data, data])], expected, rtol=1e-5)
     assert_allclose(trainer.predict(logits, data), b.run(logits, data), atol=1e-5)
+
+
+def test_the_steps_of_one_sequence_are_not_rows(b):
+    pooled = nn.Linear(3)(b.input("x", "float32", ["T", 2])).max(0)
+    trainer = Trainer(losses.mse_loss(pooled, b.input("y", "float32", [3])), optim.SGD())
+    with pytest.raises(FeedError, match="rows are unclear"):
+        trainer.fit({"x": normal(40, 2), "y": normal(3)})
+
+
+def test_a_contrastive_loss_and_dropout_leave_the_rows_free(b):
+    x = b.input("x", "float32", ["N", 2])
+    u, v = nn.Linear(3)(nn.Dropout()(x)), nn.Linear(3)(nn.BatchNorm()(x))
+    trainer = Trainer(losses.cross_entropy(u @ v.T, b.op.Range(0, x.length(0), 1)), optim.SGD())
+    trainer.fit({"x": normal(12, 2)}, batch_size=4)
+    assert trainer.state()["optim.step"] == 3
 
 
 def test_a_batch_of_graphs_is_cut_between_the_graphs(b):
@@ -134,7 +179,7 @@ def test_users_can_state_the_rows(b):
     x, scale = b.input("x", "float32", ["P", "Q"]), b.input("scale", "float32", ["K"])
     y = x * b.param("w", 2.0)
     loss, data = (y * y).mean() * scale.mean(), {"x": normal(4, 10), "scale": normal(3)}
-    for rows, steps in [("Q", 3), ({"x": -1}, 3), ({"x": 0, "scale": None}, 1)]:
+    for rows, steps in [("Q", 3), ({"x": -1}, 3), ({"x": 0, "scale": None}, 1), ({"scale": None}, 1)]:
         trainer = assert_cut(b, loss, data, steps, rows=rows)
         assert_allclose(trainer.predict(y, data, 3, rows=rows), 2 * data["x"])
     assert Trainer(loss, optim.SGD(), rows="Q").evaluate(data, 3)["loss"] == pytest.approx(b.run(loss, data))

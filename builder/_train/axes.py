@@ -94,6 +94,8 @@ def indexed_sizes(node: Node) -> list[Size]:
             return [size for size, new in zip(shape, result, strict=False) if size != new and not unknowns_in(new)]
         case "CumSum" | "CumProd":
             return _at(node.x, _numbers(node.input(1)))
+        case "Attention" if node.attrs.get("is_causal"):
+            return [shape[-2]]
         case "ReverseSequence":
             return [shape[node.attr("time_axis")]]
         case op if op in _RECURRENT:
@@ -144,6 +146,8 @@ def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
         yield from zip(first[-3::-1], second[-3::-1], strict=False)
     elif node.op == "Gemm" and first and second:
         yield first[not node.attr("transA")], second[node.attr("transB")]
+    elif node.op == "Einsum":
+        yield from _sizes_by_letter(node).values()
     elif node.op == "Concat" and result:
         axis = node.attr("axis") % len(result)
         yield from ([shape[i] for shape in shapes if shape] for i in range(len(result)) if i != axis)
@@ -163,7 +167,17 @@ def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
             yield from renamed
 
 
-_TYING = frozenset({"MatMul", "Gemm", "Concat", "Reshape", "Identity", *LOSSES, *_RECURRENT})
+_TYING = frozenset({"MatMul", "Gemm", "Einsum", "Concat", "Reshape", "Identity", *LOSSES, *_RECURRENT})
+
+
+def _sizes_by_letter(node: Node) -> dict[str, list[Size]]:
+    equation, sizes = node.attr("equation"), dict[str, list[Size]]()
+    terms = (equation.decode() if isinstance(equation, bytes) else equation).replace(" ", "").partition("->")[0]
+    for term, shape in zip(terms.split(","), map(_shape, node.operands), strict=True):
+        before, _, after = term.partition("...")
+        for letter, size in (*zip(before, shape, strict=False), *zip(after[::-1], shape[::-1], strict=False)):
+            sizes.setdefault(letter, []).append(size)
+    return sizes
 
 
 def _shape(value: Value | None) -> Sequence[Size]:

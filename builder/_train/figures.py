@@ -16,7 +16,8 @@ from builder._graph.walk import Live
 from builder._runtime.session import Session
 from builder._train.axes import Axes
 from builder._train.mixing import Mixing
-from builder._train.parts import Part, Rest, as_feed, how_joined, weight_of_mean
+from builder._train.parts import Part, how_joined, weight_of_mean
+from builder._train.rest import Rest
 from builder._value import Value
 from verify._sizes import Symbolic
 from verify._types import is_float
@@ -44,7 +45,7 @@ class Figures:
         found = dict(joint)
         if functions := [value for value in self.values.values() if value not in joint]:
             rest, session = self._rest
-            feeds = {rest.names[x]: as_feed(np.reshape(total, x.shape), x) for x, total in joint.items()}
+            feeds = rest.feeds({x: np.reshape(total, x.shape) for x, total in joint.items()})
             results = session.run({value.name: feeds[value.name] for value in session.inputs})
             found |= zip(functions, results, strict=True)
         return {name: float(np.asarray(found[value]).item()) for name, value in self.values.items()}
@@ -130,12 +131,18 @@ class Running:
         node, mixing = value._node, self._mixing
         if value not in mixing.by_rows:
             return Part(value, "same" if value in self._given else "mean")
-        if _is_size(value):
-            return Part(value, "sum" if mixing.is_row_count(value) else "mean")
+        if mixing.is_row_count(value):
+            return Part(value, "sum")
+        if mixing.is_other_size(value):
+            return Part(value, "mean")
         how = how_joined(node) if node else None
+        # A second reduction, as in `x.sum(0).sum()`, can be joined only if the first is of its kind.
+        while node and how and not self._fixed and node.op != "MatMul" and core.fixed_shape(node.x) is not None:
+            outer, node = node, node.x._node
+            how = how if node and node.op == outer.op == f"Reduce{how.title()}" else None
         if node is None or how is None or (how == "sum" and is_float(value.dtype) and node.x in self._scaled):
             return None
-        return Part(value, how, self._figures.weights.get(value))
+        return Part(value, how, self._figures.weights.get(value) if node.y is value else None)
 
     def _growing(self) -> list[Value]:
         """The floats that grow with the batch: its size, and sums over it."""
@@ -146,7 +153,9 @@ class Running:
 
 
 def _is_size(value: Value) -> bool:
-    return any(isinstance(size, Symbolic) for size in value._type.contents or ())
+    """Whether it is a product of sizes, such as `N*T`. `N - 1` is a function of one."""
+    sizes = [size for size in value._type.contents or () if isinstance(size, Symbolic)]
+    return any(len(size.terms) == 1 for size in sizes)
 
 
 def _is_number(value: Value) -> bool:

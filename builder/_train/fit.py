@@ -10,13 +10,15 @@ import numpy as np
 from attrs import define, evolve
 
 from builder._errors import BuildError, CheckpointError, FeedError
-from builder._train.batches import Arrays, Batch, Stream, check_count
+from builder._train.arrays import Arrays
+from builder._train.batches import Batch, check_count
 from builder._train.figures import Running
 from builder._train.history import History, Position
 from builder._train.inference import Inference
 from builder._train.progress import Show, progress_display
 from builder._train.runner import Runner
 from builder._train.state import State
+from builder._train.stream import Stream
 from builder._train.team import Alone
 from builder._train.update import PENDING, STEP
 

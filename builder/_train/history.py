@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,8 +59,8 @@ class Position:
     ) -> Position:
         checksum = None if checksum is None else checksum + (self.checksum or 0)
         sums = {name: self.sums.get(name, 0.0) + rows * mean for name, mean in logs.items()}
-        counts: dict[str, Any] = {"steps": self.steps + 1, "batches": self.batches + 1, "rows": self.rows + rows}
-        return evolve(self, **counts, sums=sums, totals=totals, checksum=checksum)
+        steps, batches, rows = self.steps + 1, self.batches + 1, self.rows + rows
+        return Position(self.plan, self.history, steps, self.order, batches, rows, sums, totals, checksum, self.data)
 
     def after_epoch(self, figures: Mapping[str, float]) -> Position:
         history = {name: [*past, figures[name]] for name, past in self.history.items()}

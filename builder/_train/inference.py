@@ -14,12 +14,14 @@ from builder._graph.walk import Live
 from builder._passes.fold import Folding
 from builder._runtime.feeds import Feeds, check_feeds
 from builder._runtime.session import Session
-from builder._train.batches import Arrays, Batch, Data, Stream, batches_of
+from builder._train.arrays import Arrays
+from builder._train.batches import Batch
+from builder._train.data import Data, batches_of
 from builder._train.figures import Figures, Running
-from builder._train.parts import as_feed
 from builder._train.plan import Plan
 from builder._train.rows import Layout, Rows, find_layout
 from builder._train.runner import Load
+from builder._train.stream import Stream
 from builder._train.team import Alone
 from builder._value import Value
 from verify._types import Array
@@ -120,15 +122,15 @@ class Inference:
             for index, part in enumerate(plan.parts):
                 array, weight = found[part.value], rows if part.weight is None else found[part.weight].item()
                 wide = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
-                totals[index] = part.add(totals[index], wide, weight)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    totals[index] = part.add(totals[index], wide, weight)
             for value, earlier in pieces.items():
                 earlier.append(found[value])
-        joint = {p.value: as_feed(p.finish(total), p.value) for p, total in zip(plan.parts, totals, strict=True)}
+        joint = {part.value: part.finish(total) for part, total in zip(plan.parts, totals, strict=True)}
         joint |= {value: _concatenate(value.name, pieces.pop(value), axis) for value, axis in plan.rows.items()}
         if all(value in joint for value in self._outputs):
             return [joint[value] for value in self._outputs]
-        given = {plan.rest.names[value]: array for value, array in joint.items()}
-        return self._run(plan.rest.outputs, data.whole if isinstance(data, Arrays) else {}, given)
+        return self._run(plan.rest.outputs, data.whole if isinstance(data, Arrays) else {}, plan.rest.feeds(joint))
 
     def _shared_out(
         self, values: Sequence[Value], data: Arrays | Stream, team: Alone

@@ -36,6 +36,11 @@ class Mixing:
         opaque = shape is None or any(map(self._axes.is_opaque, shape))
         return bool(self.positions(value)) or (opaque and value in self.by_rows)
 
+    def is_other_size(self, value: Value) -> bool:
+        """Whether it is known to hold only sizes of axes that have no rows."""
+        sizes = value._type.contents or (None,)
+        return not any(size is None or self.counts_rows(size) or self._axes.is_opaque(size) for size in sizes)
+
     def is_row_count(self, value: Value) -> bool:
         """Whether it is one size in proportion to the rows, which the batches' sizes therefore add up to."""
         match value._type.contents:
@@ -48,15 +53,36 @@ class Mixing:
     def ordered(self, results: Sequence[Value]) -> Node | None:
         """The first node that makes `results` depend on the order of the rows, if there is one."""
         needed = reachable(results, ((value, source) for source, value in self._edges))
-        found = [node.y for node in self._live.nodes if node.op == "Range" and self.may_have_rows(node.y)]
-        for node in self._live.nodes:
-            found += node.outputs if node.op in _FINDS_POSITIONS and self.may_have_rows(node.x) else ()
-        own_positions = reachable(found, self._edges)  # as in x[arange(N), label], which moves with its rows
-        for node in self._live.nodes:
-            moves = node.op in INDEXING and node.operands[1] in own_positions
-            if not moves and not needed.isdisjoint(node.outputs) and any(map(self.counts_rows, indexed_sizes(node))):
+        nodes = self._live.nodes
+        counted = [node.y for node in nodes if node.op == "Range" and self.may_have_rows(node.y)]
+        found = [
+            y for node in nodes if node.op in _FINDS_POSITIONS and self.may_have_rows(node.x) for y in node.outputs
+        ]
+        # As in x[arange(N), label], these move with their rows, unless other indices are appended to them.
+        own = reachable([*counted, *found], (edge for edge in self._edges if not self._appends_rows(edge[1]._node)))
+        numbering = (edge for edge in self._edges if edge[1].dtype.kind == "i" and not _is_index(*edge))
+        numbers = reachable(filter(self.positions, counted), numbering)
+        fed = reachable([leaf for leaf in self._live.leaves if leaf._kind == "input"], self._edges)
+        for node in nodes:
+            if needed.isdisjoint(node.outputs):
+                continue
+            moves = node.op in INDEXING and node.operands[1] in own
+            if not moves and any(map(self.counts_rows, indexed_sizes(node))):
+                return node
+            if not node.frames and not numbers.isdisjoint(node.operands) and self._reads_positions(node, numbers, fed):
                 return node
         return None
+
+    def _reads_positions(self, node: Node, numbers: set[Value], fed: set[Value]) -> bool:
+        """Whether it uses the `numbers` of the rows as data: in a sum, to look up a table, or to match a feed."""
+        if node.op in INDEXING:
+            return not self.may_have_rows(node.x)
+        if node.op in BROADCASTING and node.y.dtype.kind == "b":
+            return any(x in fed and x not in numbers for x in node.operands)
+        return (node.op == "Cast" or node.op in BROADCASTING) and is_float(node.y.dtype)
+
+    def _appends_rows(self, node: Node | None) -> bool:
+        return node is not None and node.op == "Concat" and any(map(self.counts_rows, pooled_sizes(node)))
 
     @cached_property
     def pairwise(self) -> Value | None:
@@ -78,13 +104,14 @@ class Mixing:
 
     @cached_property
     def _positional(self) -> set[Value]:
-        """Values made from the positions of rows in their batch. What is indexed with those is free of them again."""
+        """Values made from the positions of rows in their batch, other than the rows that those pick."""
         made = [
             node.y
             for node in self._live.nodes
             if (node.op == "Range" and self.positions(node.y)) or (node.op == "NonZero" and self.may_have_rows(node.x))
         ]
-        return reachable(made, (edge for edge in self._edges if not _is_index(*edge)))
+        edges = [(x, y) for x, y in self._edges if not (y._node and _is_index(x, y) and self.may_have_rows(y._node.x))]
+        return reachable(made, edges)
 
     def _mixes(self, node: Node) -> bool:
         if node.frames or node.op in ("Shape", "Size") or _is_guard(node):

@@ -1,19 +1,18 @@
-"""Values that each batch computes, how they are joined, and the graph that goes on from the joint ones."""
+"""Reductions that each batch computes, and how they are joined."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from attrs import frozen
 
 from builder._array import core
-from builder._graph.graph import Graph
 from builder._graph.node import Node
-from builder._passes.copy import Copy
 from builder._train.axes import LOSSES
 from builder._value import Value
 from verify._sizes import Symbolic, product
-from verify._types import FLOAT32, Array, Type, is_float
+from verify._types import FLOAT32, Array, is_float
 
 How = Literal["sum", "mean", "max", "min"]
 _REDUCTIONS: dict[str, How] = {
@@ -37,7 +36,7 @@ def how_joined(node: Node) -> How | None:
 def weight_of_mean(node: Node) -> Value | None:
     """What a mean divides by, unless that is in proportion to the rows. It makes new nodes."""
     graph = node.y._graph
-    with graph.inside(graph.root), graph.unlisted(), graph.deriving(node.origin):
+    with graph.inside(node.frame), graph.unlisted(), graph.deriving(node.origin):
         if node.op in LOSSES and not counts_every_label(node):
             labels, weights, ignored = node.operands[1].astype("int64"), node.input(2), node.attr("ignore_index")
             counted = core.full_like(labels, 1) if ignored is None else (labels != ignored).astype("int64")
@@ -66,10 +65,7 @@ class Part:
     def add(self, total: Sequence[Any] | None, part: Any, weight: float) -> list[Any]:
         if self.how == "mean":
             part = part * weight if weight else np.zeros_like(part)  # the mean of nothing is NaN
-        if total is None:
-            return [part, weight]
-        with np.errstate(invalid="ignore", over="ignore"):
-            return [_JOINS[self.how](total[0], part), total[1] + weight]
+        return [part, weight] if total is None else [_JOINS[self.how](total[0], part), total[1] + weight]
 
     def finish(self, total: Sequence[Any]) -> Array:
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -77,34 +73,9 @@ class Part:
 
 
 _JOINS: dict[str, Any] = {
-    "sum": np.add,
-    "mean": np.add,
+    "sum": operator.add,
+    "mean": operator.add,
     "max": np.maximum,
     "min": np.minimum,
     "same": lambda a, b: np.where(a == b, a, np.nan),
 }
-
-
-def as_feed(array: Array, value: Value) -> Array:
-    """A joint total, in the dtype of the value that it stands for."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        exact = is_float(value.dtype) or array.dtype.kind != "f"
-        return np.asarray(array if exact else np.rint(array), value.dtype, order="C")
-
-
-class Rest(Copy):
-    """Computes `outputs` from the values `given`, each of which becomes an input. `names` holds the name of each."""
-
-    def __init__(self, source: Graph, outputs: Iterable[Value], given: Iterable[Value]) -> None:
-        self.names = {value: f"<part {index}>" for index, value in enumerate(given)}
-        super().__init__(source, outputs, source.opset)
-
-    def outer(self, value: Value) -> Value:
-        return self._input(value) if value in self.names else super().outer(value)
-
-    def copy(self, node: Node, outputs: list[Value]) -> Sequence[Value]:
-        copies = zip(outputs, super().copy(node, outputs), strict=True)
-        return [self._input(y) if y in self.names else copy for y, copy in copies]
-
-    def _input(self, value: Value) -> Value:
-        return Value(self.graph, self.names[value], Type(value.dtype, value._type.shape), "input")

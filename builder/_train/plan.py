@@ -6,7 +6,8 @@ from builder._array import core
 from builder._graph.walk import Live
 from builder._train.axes import Axes
 from builder._train.mixing import Mixing
-from builder._train.parts import Part, Rest, how_joined, weight_of_mean
+from builder._train.parts import Part, how_joined, weight_of_mean
+from builder._train.rest import Rest
 from builder._value import Value
 
 
@@ -57,9 +58,8 @@ class Plan:
         node, mixing = value._node, self.mixing
         if mixing.is_row_count(value):
             return Part(value, "sum")
-        contents = value._type.contents
-        if contents and None not in contents and not any(map(mixing.counts_rows, contents)):
-            return Part(value, "mean")  # the sizes of other axes
+        if mixing.is_other_size(value):
+            return Part(value, "mean")
         if not node or node.frames or value is not node.y or not (how := how_joined(node)):
             return None
         data = node.operands if node.op == "MatMul" else node.operands[:1]

@@ -1,7 +1,7 @@
 """Which axis of each feed holds the rows."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias
 
@@ -45,7 +45,9 @@ class Layout:
 def find_layout(results: Sequence[Value], others: Sequence[Value], known: Mapping[str, Value], rows: object) -> Layout:
     """The layout that `rows` states, or else one in which `results` do not depend on the order of the rows."""
     finder = _Finder(results, others, known)
-    return finder.infer() if rows is None else finder.complete(_stated_axes(rows, known))
+    stated = {} if rows is None else _stated_axes(rows, known)
+    leaves_open = stated and set(stated.values()) == {None} and finder.has_tensors_besides(stated)
+    return finder.infer(stated) if rows is None or leaves_open else finder.complete(stated)
 
 
 def _stated_axes(rows: object, known: Mapping[str, Value]) -> dict[str, int | None]:
@@ -85,17 +87,24 @@ class _Finder:
         }
         self._mixings: dict[str, Mixing] = {}
 
-    def infer(self) -> Layout:
+    def has_tensors_besides(self, names: Collection[str]) -> bool:
+        return any(value.shape != () and value.name not in names for value in self._used)
+
+    def infer(self, whole: Collection[str]) -> Layout:
+        """The feeds in `whole` are known to have no rows."""
         used = Live(self._results).values
         feeds = [value.name for value in self._used if value in used] or [value.name for value in self._used]
         axes = list(dict.fromkeys(axis for name in feeds for sizes in self._shapes[name] for axis in sorted(sizes)))
         obstacles = {axis: self._obstacle(axis, self._results) for axis in axes}
+        obstacles |= {axis: f"{name!r} has no rows" for name in whole for sizes in self._shapes[name] for axis in sizes}
         outer = self._outer_axes()
 
         def qualifies(axis: str) -> bool:
             if obstacles[axis]:
                 return False
             rank, earlier = self._rank(axis), [sizes for name in feeds for sizes in self._before(name, axis)]
+            if rank < 0 and (self._mixing(axis).pairwise is not None or self._lacks(feeds, axis)):
+                return False  # the steps of one sequence
             if not earlier:
                 return rank > 0 or outer is None or axis in outer
             # A later axis needs a reason: its name, or that the rows cannot lie before it.
@@ -110,14 +119,14 @@ class _Finder:
         candidates = sorted(filter(qualifies, axes), key=merit, reverse=True)
         if not candidates:
             if self._unranked.keys() & set(feeds) and not any(obstacles.values()):
-                return Layout(self._unranked | self._first_axes())
+                return Layout({name: 0 for name in (*self._unranked, *self._first_axes()) if name not in whole})
             reasons = [obstacles[axis] or f"{self._label(axis)} lies within each example" for axis in axes]
             return Layout({}, "; ".join(reasons[:3]) or None)
         best = candidates[0]
         for rival in candidates[1:]:
             if merit(rival) == merit(best) and self._meet({best}, rival):
                 return Layout({}, f"it could be {self._label(best)} or {self._label(rival)}")
-        cut, unsure = self._follow({best}, {})
+        cut, unsure = self._follow({best}, whole)
         return Layout(cut | dict.fromkeys(unsure, 0))
 
     def complete(self, stated: Mapping[str, int | None]) -> Layout:
@@ -135,7 +144,7 @@ class _Finder:
         following, unsure = self._follow(rows, stated) if cut else ({}, [])
         return Layout(cut | following, stated=True, unsure=unsure)
 
-    def _follow(self, rows: set[str], stated: Mapping[str, object]) -> tuple[dict[str, int], list[str]]:
+    def _follow(self, rows: set[str], stated: Collection[str]) -> tuple[dict[str, int], list[str]]:
         """The other feeds that have these rows, and those whose first axis may hold them too."""
         cut, unsure = {}, []
         for name, shape in self._shapes.items():
@@ -148,6 +157,10 @@ class _Finder:
             ):
                 unsure.append(name)
         return cut, unsure
+
+    def _lacks(self, feeds: Sequence[str], axis: str) -> bool:
+        """Whether one of the feeds is a tensor without that axis."""
+        return any(self._shapes[name] and axis not in set().union(*self._shapes[name]) for name in feeds)
 
     def _first_axes(self) -> dict[str, int]:
         return {name: 0 for name, shape in self._shapes.items() if shape and shape[0]}

@@ -13,7 +13,8 @@ from builder._graph.collector import collector_paused
 from builder._runtime.feeds import Feeds, check_arrays
 from builder._runtime.session import Session, is_cpu
 from builder._train import checkpoint as checkpoints
-from builder._train.batches import Data, batches_of, check_count, is_table
+from builder._train.batches import check_count
+from builder._train.data import Data, batches_of, is_table
 from builder._train.figures import Figures, Running
 from builder._train.fit import Callback, Fit
 from builder._train.history import History
