@@ -55,6 +55,12 @@ def test_class_weights_go_whole_although_they_are_as_long_as_the_rows(b, size):
     assert_cut(b, loss, {"x": normal(10, 3), "y": np.arange(10) // 2, "weight": np.arange(1, 11)}, steps=3)
 
 
+def test_a_summary_of_another_feed_is_of_all_of_it(b):
+    context = b.input("context", "float32", ["M", 2]).mean(0)
+    loss = ((nn.Linear(2)(b.input("x", "float32", ["N", 2])) + context) ** 2).mean()
+    assert_cut(b, loss, {"x": normal(10, 2), "context": normal(10, 2)}, steps=3)
+
+
 def test_tables_go_whole(b):
     table, centres = b.input("table", "float32", ["V", 3]), b.input("centres", "float32", ["K", 3])
     h = nn.Linear(3)(table[b.input("ids", "int64", ["N"])])
@@ -103,6 +109,10 @@ def einsum_adjacency(b, h):
     return b.op.Einsum(b.constant(normal(40, 40)), h, equation="ij,j...->i..."), {}
 
 
+def neighbours(b, h):
+    return h.reshape(-1, 2, 3)[:, ::-1].reshape(-1, 3), {}
+
+
 def positions(b, h):
     return h + nn.Embedding(40, 3)(b.op.Range(0, h.length(0), 1)), {}
 
@@ -121,6 +131,7 @@ def one_sequence(b, h):
         edges_with_self_loops,
         one_hot_neighbours,
         einsum_adjacency,
+        neighbours,
         positions,
         one_sequence,
         lambda b, h: (h.cumsum(0), {}),

@@ -6,6 +6,7 @@ from functools import cached_property
 from builder._graph.node import Node
 from builder._graph.walk import Live, reachable
 from builder._train.axes import BROADCASTING, INDEXING, Axes, indexed_sizes, pooled_sizes
+from builder._train.parts import how_joined
 from builder._value import Value
 from verify._sizes import Size, Symbolic
 from verify._types import is_float
@@ -69,6 +70,8 @@ class Mixing:
             moves = node.op in INDEXING and node.operands[1] in own
             if not moves and any(map(self.counts_rows, indexed_sizes(node))):
                 return node
+            if self._groups_rows(node):
+                return node
             if not node.frames and not numbers.isdisjoint(node.operands) and self._reads_positions(node, numbers, fed):
                 return node
         return None
@@ -80,6 +83,15 @@ class Mixing:
         if node.op in BROADCASTING and node.y.dtype.kind == "b":
             return any(x in fed and x not in numbers for x in node.operands)
         return (node.op == "Cast" or node.op in BROADCASTING) and is_float(node.y.dtype)
+
+    def _groups_rows(self, node: Node) -> bool:
+        """Whether it is a Reshape that puts neighbouring rows together, as from [N, 2] to [N/2, 4]."""
+        if node.op != "Reshape" or not any(self._axes.is_plain(size) for size in self._sizes(node.x)):
+            return False
+        return any(str(size).startswith("floor(") and self._axes.of(size) <= self._rows for size in self._sizes(node.y))
+
+    def _sizes(self, value: Value) -> list[Size]:
+        return [size for size in value._type.shape or () if self.counts_rows(size)]
 
     def _appends_rows(self, node: Node | None) -> bool:
         return node is not None and node.op == "Concat" and any(map(self.counts_rows, pooled_sizes(node)))
@@ -96,6 +108,12 @@ class Mixing:
     def drops_rows(self, node: Node) -> bool:
         """Whether the node takes the rows' axis away, as a sum over it does."""
         return any(map(self.may_have_rows, node.operands)) and not self.may_have_rows(node.y)
+
+    @cached_property
+    def summaries(self) -> set[Value]:
+        """The sums, means and extremes over the rows, and the values that are made from them."""
+        reduced = [node.y for node in self._live.nodes if how_joined(node) and self.drops_rows(node)]
+        return reachable(reduced, self._edges)
 
     @cached_property
     def _mixed(self) -> set[Value]:
@@ -116,7 +134,7 @@ class Mixing:
     def _mixes(self, node: Node) -> bool:
         if node.frames or node.op in ("Shape", "Size") or _is_guard(node):
             return False
-        if len(self.positions(node.y)) > 1 or self.drops_rows(node):
+        if len(self.positions(node.y)) > 1 or self.drops_rows(node) or self._groups_rows(node):
             return True
         if node.op in BROADCASTING or node.op == "Cast":  # the number of rows as data, and not as a shape
             counted = any(self.counts_rows(size) for x in node.operands for size in x._type.contents or ())

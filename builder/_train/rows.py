@@ -177,10 +177,12 @@ class _Finder:
         return f"the order along {label} matters to {node}" if node else None
 
     def _meet(self, rows: set[str], axis: str) -> bool:
-        """Whether some value has the rows along one of its axes, and `axis` along another."""
+        """Whether some value has the rows along one axis, and either `axis` along another or a summary over it."""
+        summaries = self._mixing(axis).summaries
         for value in self._live.values:
             sizes = [self._axes.of(size) for size in value._type.shape or ()]
-            if any(axis in own and not own & rows for own in sizes) and any(own & rows for own in sizes):
+            has_axis = value in summaries or any(axis in own and not own & rows for own in sizes)
+            if has_axis and any(own & rows for own in sizes):
                 return True
         return False
 
