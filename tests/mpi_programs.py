@@ -172,8 +172,11 @@ def what_cannot_be_shared_is_reported():
     b = Builder()
     with pytest.raises(BuildError, match=r"\['x'\] is fixed"):
         Trainer(b.input("x", "float32", [4]).sum() * b.param("w", 1.0), optim.SGD(), comm=COMM)
-    with pytest.raises(BuildError, match=r"loss cannot be joined.*ReduceSum at mpi_programs\.py"):
-        regression(lambda b, z, x, label: (z * z / x.shape[0]).sum(), COMM)
+    with pytest.raises(BuildError, match=r"loss cannot be joined.*ReduceMax at mpi_programs\.py"):
+        regression(lambda b, z, x, label: z.max(), COMM)
+    with pytest.raises(BuildError, match=r"MatMul at mpi_programs\.py.* depend on the others.*rows="):
+        regression(lambda b, z, x, label: (z @ z.T).mean(), COMM)
+    regression(lambda b, z, x, label: (z @ z.T).mean(), COMM, rows="N")[1].step(rows(6))
     b = Builder()
     x = b.input("x", "float32", ["N"]) * b.param("w", 1.0)
     with pytest.raises(BuildError, match="metric 'length' cannot be joined"):

@@ -14,7 +14,6 @@ import numpy as np
 from builder._array import core
 from builder._graph.walk import Live
 from builder._runtime.session import Session
-from builder._train.axes import Axes
 from builder._train.mixing import Mixing
 from builder._train.parts import Part, how_joined, weight_of_mean
 from builder._train.rest import Rest
@@ -29,11 +28,10 @@ class Figures:
     def __init__(self, values: Mapping[str, Value], load: Callable[..., Session]) -> None:
         self.values, self._load = values, load
         self.live = Live(values.values())
-        self.inputs = [leaf for leaf in self.live.leaves if leaf._kind == "input"]
-        self.fed = self.live.downstream(self.inputs)
+        self._fed = self.live.downstream(leaf for leaf in self.live.leaves if leaf._kind == "input")
         self.reductions = {name: self._reductions_in(value) for name, value in values.items()}
         self.all = dict.fromkeys(value for found in self.reductions.values() for value in found)  # an ordered set
-        means = [value._node for value in self.all if value in self.fed and value._node]
+        means = [value._node for value in self.all if value in self._fed and value._node]
         self.weights = {node.y: weight_of_mean(node) for node in means if how_joined(node) == "mean"}
         self.names = {value: name for name, value in values.items()}
         needed = [value for value in (*self.all, *self.weights.values()) if value is not None]
@@ -70,7 +68,7 @@ class Figures:
 
     def _is_function(self, value: Value) -> bool:
         node = value._node
-        if not node or node.frames or not node.schema.deterministic or value not in self.fed or _is_size(value):
+        if not node or node.frames or not node.schema.deterministic or value not in self._fed or _is_size(value):
             return False
         return all(x._array is not None or _is_number(x) for x in node.operands)
 
@@ -83,11 +81,8 @@ class Running:
 
     def __init__(self, figures: Figures, axes: Mapping[str, int]) -> None:
         self._figures = figures
-        cut = [value for value in figures.inputs if value.name in axes]
-        sizes = [value._type.shape[axes[value.name]] for value in cut if value._type.shape]
-        named = Axes(figures.live, figures.inputs)
-        self._mixing = Mixing(figures.live, named, {axis for size in sizes for axis in named.of(size)}, cut)
-        self._fixed = any(isinstance(size, int) for size in sizes)
+        self._mixing = Mixing.along(figures.live, axes)
+        self._fixed = self._mixing.has_fixed_batch
         # In `(errors / N).sum()` each batch divides by its own rows, so the sums do not add up to the whole.
         self._scaled = figures.live.downstream(self._growing())
         # Weights drift, and their mean stands for them. A feed or a state that changes belongs to its own batch.

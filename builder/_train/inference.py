@@ -111,7 +111,7 @@ class Inference:
             leaves = Live(plan.rest.outputs).leaves
             if plan.mixing.pairwise is not None or any(leaf.name in self._graph.inputs for leaf in leaves):
                 return None
-        return None if plan.has_fixed_batch else plan
+        return None if plan.mixing.has_fixed_batch else plan
 
     def _planned(self, plan: Plan, data: Arrays | Stream, team: Alone) -> list[Array]:
         values = [*(part.value for part in plan.parts), *plan.weights, *plan.rows]

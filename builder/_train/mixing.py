@@ -1,6 +1,6 @@
 """Follows the rows of the feeds through a graph, to where one row meets another."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from builder._graph.node import Node
@@ -22,8 +22,19 @@ class Mixing:
 
     def __init__(self, live: Live, axes: Axes, rows: Collection[str], cut: Iterable[Value]) -> None:
         self._live, self._axes, self._rows = live, axes, set(rows)
+        self.has_fixed_batch = False
         self.by_rows = live.downstream(cut)
         self._edges = [(source, value) for source, value in live.dependencies() if _carries_data(source, value)]
+
+    @classmethod
+    def along(cls, live: Live, axes: Mapping[str, int]) -> "Mixing":
+        """For rows that lie along these `axes` of the feeds."""
+        inputs = [leaf for leaf in live.leaves if leaf._kind == "input"]
+        cut, named = [value for value in inputs if value.name in axes], Axes(live, inputs)
+        sizes = [value._type.shape[axes[value.name]] for value in cut if value._type.shape]
+        mixing = cls(live, named, {axis for size in sizes for axis in named.of(size)}, cut)
+        mixing.has_fixed_batch = any(isinstance(size, int) for size in sizes)
+        return mixing
 
     def positions(self, value: Value) -> list[int]:
         """The axes of `value` that are known to hold rows."""
@@ -51,10 +62,14 @@ class Mixing:
                 return all(len(term) == 1 and self._axes.is_plain(term[0]) for term in counts)
         return False
 
+    def meeting(self, results: Sequence[Value]) -> Node | None:
+        """The first node on the way to `results` whose rows depend on each other, if there is one."""
+        mixed = self._mixed & self._needed_by(results)
+        return next((node for node in self._live.nodes if node.y in mixed and self.positions(node.y)), None)
+
     def ordered(self, results: Sequence[Value]) -> Node | None:
         """The first node that makes `results` depend on the order of the rows, if there is one."""
-        needed = reachable(results, ((value, source) for source, value in self._edges))
-        nodes = self._live.nodes
+        needed, nodes = self._needed_by(results), self._live.nodes
         counted = [node.y for node in nodes if node.op == "Range" and self.may_have_rows(node.y)]
         found = [
             y for node in nodes if node.op in _FINDS_POSITIONS and self.may_have_rows(node.x) for y in node.outputs
@@ -90,6 +105,9 @@ class Mixing:
             return False
         return any(str(size).startswith("floor(") and self._axes.of(size) <= self._rows for size in self._sizes(node.y))
 
+    def _needed_by(self, results: Sequence[Value]) -> set[Value]:
+        return reachable(results, ((value, source) for source, value in self._edges))
+
     def _sizes(self, value: Value) -> list[Size]:
         return [size for size in value._type.shape or () if self.counts_rows(size)]
 
@@ -100,6 +118,15 @@ class Mixing:
     def pairwise(self) -> Value | None:
         """The first value with an element for each pair of rows, if there is one."""
         return next((y for node in self._live.nodes for y in node.outputs if len(self.positions(y)) > 1), None)
+
+    def concatenates_along(self, value: Value) -> int | None:
+        """The axis along which the batches' values, one after another, make the one for all, if there is one."""
+        sizes = self._sizes(value)
+        return (
+            self.positions(value)[0]
+            if len(sizes) == 1 and self._axes.is_plain(sizes[0]) and self.is_local(value)
+            else None
+        )
 
     def is_local(self, value: Value) -> bool:
         """Whether each of its rows is the same, whichever other rows are in the batch and wherever it stands."""

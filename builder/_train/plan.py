@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from builder._array import core
 from builder._graph.walk import Live
-from builder._train.axes import Axes
 from builder._train.mixing import Mixing
 from builder._train.parts import Part, how_joined, weight_of_mean
 from builder._train.rest import Rest
@@ -19,12 +18,7 @@ class Plan:
 
     def __init__(self, outputs: Sequence[Value], axes: Mapping[str, int]) -> None:
         graph, live = outputs[0]._graph, Live(outputs)
-        inputs = [leaf for leaf in live.leaves if leaf._kind == "input"]
-        cut = [value for value in inputs if value.name in axes]
-        self._axes = named = Axes(live, inputs)
-        sizes = [value._type.shape[axes[value.name]] for value in cut if value._type.shape]
-        self.mixing = mixing = Mixing(live, named, {axis for size in sizes for axis in named.of(size)}, cut)
-        self.has_fixed_batch = any(isinstance(size, int) for size in sizes)
+        self.mixing = mixing = Mixing.along(live, axes)
         self.parts: list[Part] = []
         self.rows: dict[Value, int] = {}
         sources: dict[Value, list[Value]] = {}
@@ -40,7 +34,7 @@ class Plan:
                 self.rows[value] = axes[value.name]
             elif value._frame is not graph.root or value._type.containers:
                 pending += sources.get(value, ())
-            elif (axis := self._axis_of_rows(value)) is not None:
+            elif (axis := mixing.concatenates_along(value)) is not None:
                 self.rows[value] = axis
             elif part := self._part(value):
                 self.parts.append(part)
@@ -48,11 +42,6 @@ class Plan:
                 pending += sources.get(value, ())
         self.weights = [part.weight for part in self.parts if part.weight is not None]
         self.rest = Rest(graph, outputs, [*(part.value for part in self.parts), *self.rows])
-
-    def _axis_of_rows(self, value: Value) -> int | None:
-        found = self.mixing.positions(value)
-        plain = len(found) == 1 and self._axes.is_plain((value._type.shape or ())[found[0]])
-        return found[0] if plain and self.mixing.is_local(value) else None
 
     def _part(self, value: Value) -> Part | None:
         node, mixing = value._node, self.mixing

@@ -1,5 +1,7 @@
 """A step as its two parts, with what passes between the ranks in the seam."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from attrs import evolve
 
@@ -7,7 +9,9 @@ from builder._autodiff.backward import backward
 from builder._autodiff.flow import Flow
 from builder._errors import BuildError
 from builder._graph.walk import Live
+from builder._passes.fold import Folding
 from builder._passes.replicas import differing
+from builder._train.mixing import Mixing
 from builder._train.rows import HOW_TO_STATE, Layout
 from builder._train.step import Step
 from builder._train.totals import Totals, is_fixed
@@ -84,6 +88,16 @@ class SharedStep:
 
     def _fed(self, name: str, type_: Type) -> Value:
         return Value(self._graph, name, type_, "stored")
+
+
+def check_rows_are_apart(figures: Sequence[Value], layout: Layout) -> None:
+    """Refuses figures in which rows meet, unless the user has stated the rows. A batch norm in training is let pass."""
+    results = Folding(figures[0]._graph, figures, training=False).outputs
+    if not layout.stated and (node := Mixing.along(Live(results), layout.axes).meeting(results)):
+        raise BuildError(
+            f"{node} makes each row depend on the others, but a rank has only its own, so the result would not be that "
+            'of one process. To compute it within each rank\'s share, name the rows to share, as in rows="N".'
+        )
 
 
 def _cut(inputs: list[Value], layout: Layout) -> dict[Value, int]:

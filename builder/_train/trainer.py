@@ -27,6 +27,7 @@ from builder._train.runner import Runner, scalar_names
 from builder._train.schedules import Schedule
 from builder._train.selection import Params, Selection
 from builder._train.shared_runner import SharedRunner
+from builder._train.shared_step import check_rows_are_apart
 from builder._train.state import State
 from builder._train.step import Step
 from builder._train.team import Alone, Team, team_of
@@ -82,6 +83,8 @@ class Trainer:
         self._figures = Figures({"loss": loss} | {name: named[name] for name in scalar_names(named)}, self._load)
         self._layout = partial(find_layout, [loss], list(named.values()), graph.inputs)
         layout = self._layout(rows) if isinstance(team, Team) or rows is not None else None
+        if layout and isinstance(team, Team):
+            check_rows_are_apart(list(self._figures.values.values()), layout)
         metrics = named | self._figures.extras
         self._step = Step(graph, loss, self._recipe, params, metrics, updates, is_cpu(providers))
         self._state = State(graph, self._step.initial())
