@@ -12,7 +12,7 @@ from builder._autodiff.custom import apply_rule
 from builder._autodiff.flow import Flow, align
 from builder._autodiff.loop import through_loop
 from builder._autodiff.registry import BROADCASTING, INPUT_RULES, JOINT_RULES, REFUSED, ZERO
-from builder._autodiff.tangents import zeros_like
+from builder._autodiff.tangents import widened, widened_node, zeros_like
 from builder._decompositions.registry import DECOMPOSITIONS
 from builder._errors import MissingGradientError
 from builder._graph.branches import filler, join
@@ -66,7 +66,7 @@ class _Walk:
 
     def send(self, flows: Flows, value: Value, flow: Flow) -> None:
         if value in self._active:
-            flow = evolve(flow, value=core.shaped_like(flow.value, value))
+            flow = evolve(flow, value=core.shaped_like(widened(flow.value), value))
             flows[value] = flows[value] + flow if value in flows else flow
 
     def pull(self, flows: Flows, *frames: Frame) -> None:
@@ -101,12 +101,13 @@ class _Walk:
             rewritten = self._through_rewrite(node, cotangents, list(wanted.values()))
             if rewritten is not None:
                 return rewritten
+        wide = widened_node(node)
         gradients: Mapping[int, Value | None]
         if node.op in JOINT_RULES:
-            gradients = dict(enumerate(JOINT_RULES[node.op](node, [cotangents.get(y) for y in node.outputs])))
+            gradients = dict(enumerate(JOINT_RULES[node.op](wide, [cotangents.get(y) for y in node.outputs])))
         else:
             _check_rules_exist(node, list(wanted))
-            gradients = {index: INPUT_RULES[node.op][index](node, cotangents[node.y]) for index in wanted}
+            gradients = {index: INPUT_RULES[node.op][index](wide, cotangents[node.y]) for index in wanted}
         found = [(x, g) for index, x in wanted.items() if (g := gradients[index]) is not None]
         return [(x, sum_to(g, x)) for x, g in found] if node.op in BROADCASTING else found
 
@@ -140,7 +141,7 @@ class _Walk:
         for position, (mirror, side) in enumerate(zip(mirrors, sides, strict=True)):
             with graph.inside(mirror):
                 gradients = [side[x].value if x in side else zeros_like(x) for x in captures]
-                gradients += [_lean(side[x]) if x in side else filler(graph, x) for x in weights]
+                gradients += [_lean(side[x]) if x in side else filler(graph, widened(x)) for x in weights]
                 mirror.outputs = gradients + [self._as_value(pair[position]) for pair in flags]
         results = join(graph, node.x, *mirrors)
         lean = dict(zip(weights, results[len(captures) :], strict=False))

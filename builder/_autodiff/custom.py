@@ -8,7 +8,7 @@ import onnx
 from attrs import evolve
 
 from builder._array import shapes
-from builder._autodiff.tangents import zeros_like
+from builder._autodiff.tangents import cast, zeros_like
 from builder._errors import BuildError
 from builder._graph.foreign import UNKNOWN, foreign_node, qualified
 from builder._graph.graph import Graph
@@ -77,7 +77,8 @@ def custom_op(
 def apply_rule(node: Node, rule: Rule, cotangents: Mapping[Value, Value]) -> list[tuple[Value, Value]]:
     live = Live(rule.outputs, within=rule, rules=True)
     pairs = [(y, formal) for y, formal in zip(node.outputs, rule.cotangents, strict=True) if formal in live.values]
-    replay = Replay(node.y._graph, live, {g: cotangents[y] if y in cotangents else zeros_like(y) for y, g in pairs})
+    given = {g: cast(cotangents[y] if y in cotangents else zeros_like(y), y.dtype) for y, g in pairs}
+    replay = Replay(node.y._graph, live, given)
     replay.run(rule)
     return [(x, replay[g]) for x, g in zip(rule.targets, rule.outputs, strict=True)]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from builder._array import core, shapes
 from builder._autodiff.backward import backward
-from builder._autodiff.tangents import zeros_like
+from builder._autodiff.tangents import cast, zeros_like
 from builder._errors import BuildError
 from builder._graph.graph import Graph
 from builder._graph.literals import lift
@@ -35,7 +35,7 @@ def grad(graph: Graph, y: Value, xs: Sequence[Value], cotangent: Any) -> list[Va
 def gradients(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value]) -> list[Value]:
     flows = backward(graph, seeds, xs, since=min((x._serial for x in xs), default=0))
     with graph.marking("backward"):
-        return [flows[x].settled() if x in flows else zeros_like(x) for x in xs]
+        return [cast(flows[x].settled() if x in flows else zeros_like(x), x.dtype) for x in xs]
 
 
 def _check_open_loops(graph: Graph, y: Value, xs: Sequence[Value]) -> None:

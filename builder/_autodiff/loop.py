@@ -11,7 +11,7 @@ import numpy as np
 from builder._array import core, shapes
 from builder._autodiff.flow import Flow
 from builder._autodiff.rules.gather import scatter_along
-from builder._autodiff.tangents import add, zeros_like
+from builder._autodiff.tangents import add, cotangent_type, zeros_like
 from builder._autodiff.tape import Trip, tape
 from builder._graph import loops
 from builder._graph.node import Body, Node
@@ -108,7 +108,7 @@ class _Backward:
         assert self._forward.owner
         first = zeros_like(self._forward.owner.outputs[self._forward.position[x]]) if given is None else given
         arrived = self._graph.constant(np.array(given is not None))
-        cotangent = loops.carry(self._body, self._graph.read(first), self._steady.outside(x._type))
+        cotangent = loops.carry(self._body, self._graph.read(first), self._steady.outside(cotangent_type(x._type)))
         return Flow(cotangent, loops.carry(self._body, arrived) if flagged else None)
 
     def _pass_back(self, x: Value, incoming: Flow) -> tuple[Value, Value | None]:
@@ -124,7 +124,7 @@ class _Backward:
         return incoming.value, incoming.reached
 
     def _accumulate(self, x: Value, flow: Flow) -> tuple[Value, Value | None]:
-        total = loops.carry(self._body, zeros_like(x), x._type)
+        total = loops.carry(self._body, zeros_like(x), cotangent_type(x._type))
         with self._graph.inside(self._body):
             self._nexts[total] = add(total, flow.settled())
         return total, self._flag(flow)

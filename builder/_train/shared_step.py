@@ -71,7 +71,7 @@ class SharedStep:
         unequal = differing(Live(flow.value for flow in direct.values()))
         for weight in [weight for weight in weights if weight in direct and direct[weight].value in unequal]:
             flow = direct.pop(weight)
-            flow = evolve(flow, value=flow.value * self.share.astype(weight.dtype))
+            flow = evolve(flow, value=flow.value * self.share.astype(flow.value.dtype))
             local[weight] = local[weight] + flow if weight in local else flow
 
         flows = {}

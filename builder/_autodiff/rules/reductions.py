@@ -31,14 +31,14 @@ def reduce_sum(node: Node, g: Value) -> Value:
 
 @gradient("ReduceMean")
 def reduce_mean(node: Node, g: Value) -> Value:
-    x, axes, g = node.x, node.input(1), reductions.wide_float(g)
+    x, axes = node.x, node.input(1)
     if node.y.shape == ():
         share = g / x.size
     elif axes is not None and axes._type.numbers and x.shape is not None:
         share = g / reductions.count_along(x, axes._type.numbers)
     else:
         share = g * op("Size", g).astype(g.dtype) / op("Size", x).astype(g.dtype)
-    return reduce_sum(node, share.astype(x.dtype))
+    return reduce_sum(node, share)
 
 
 @gradient("ReduceMax", "ReduceMin")

@@ -7,7 +7,6 @@ from builder._array.core import op
 from builder._array.elementwise import where
 from builder._autodiff.registry import REMARKS, gradient
 from builder._autodiff.rules.products import product_of_others
-from builder._decompositions.common import widened
 from builder._graph.node import Node
 from builder._value import Value
 
@@ -49,8 +48,7 @@ def _share(node: Node, g: Value, members: Value, of_own_group: Callable[[Value],
     axis, reduction = node.attr("axis"), node.attr("reduction")
 
     def scattered(how: str, into: Value, added: Value) -> Value:
-        """onnxruntime cannot add or multiply float16s in a scatter."""
-        return op("ScatterElements", widened(into), indices, widened(added), axis=axis, reduction=how).astype(g.dtype)
+        return op("ScatterElements", into, indices, added, axis=axis, reduction=how)
 
     def total(how: str, of: Callable[[Value], Value]) -> Value:
         return of_own_group(scattered(how, of(data), of(updates)))
