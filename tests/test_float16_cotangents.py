@@ -66,3 +66,12 @@ def test_a_rule_of_the_user_sees_the_dtype_of_its_value(b):
     x = b.input("x", "float16", [2])
     (gradient,) = b.grad(b.custom_gradient(x.floor(), [x], lambda g: [g * x]) * x, [x])
     assert_allclose(b.run(gradient, {"x": [1.5, 3]}), np.float16([3.25, 12]), strict=True)
+
+
+@pytest.mark.parametrize("rows", [2_000_000, "N"])
+def test_a_sum_over_a_count_beyond_float16(b, rows):
+    w = b.param("w", 1.0, "float16")
+    total, count = (b.input("x", "float16", [rows]) * w).sum(), b.inputs["x"].size
+    for mean in (total / count, total * (1 / 2e6)):
+        found = b.run([mean, *b.grad(mean, [w])], {"x": np.full(2_000_000, 2**-6, "float16")})
+        assert_allclose(found, np.float16([2**-6, 2**-6]), rtol=5e-3, strict=True)

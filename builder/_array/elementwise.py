@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from builder._array import core
+from builder._dim import Dim
 from builder._graph import literals
 from builder._value import Value
 from verify._types import FLOAT32, dtype_name, is_float
@@ -19,7 +21,14 @@ def binary(symbol: str, a: Any, b: Any) -> Value:
     if symbol not in ("==", "!="):
         graph.check_not_constant_comparison(b if isinstance(a, Value) else a)
     with graph.journal:
+        if symbol in ("*", "/") and dtype == "float16" and any(map(_may_exceed_float16, (a, b))):
+            return binary(symbol, *(x.astype(FLOAT32) if isinstance(x, Value) else x for x in (a, b))).astype(dtype)
         return _OPERATORS[symbol](literals.lift(graph, a, dtype), literals.lift(graph, b, dtype))
+
+
+def _may_exceed_float16(factor: Any) -> bool:
+    """Whether it is a size, or a number that float16 would round to infinity or to a few digits, such as 1 / size."""
+    return isinstance(factor, Dim) or (isinstance(factor, Real) and not 2**-14 <= abs(float(factor)) <= 65504)
 
 
 def where(condition: Any, a: Any, b: Any) -> Value:
