@@ -26,11 +26,16 @@ def _inverse_root_mean_square(x: Value, axes: Any, epsilon: float) -> Value:
     return op("Reciprocal", (_mean(x * x, axes) + epsilon).sqrt())
 
 
+def centre(x: Value, axes: Any) -> tuple[Value, Value]:
+    """`x` less its mean, and that mean. A second mean takes up the rounding of the first, so equal numbers give 0."""
+    mean = _mean(x, axes)
+    shifted = x - core.stop_gradient(mean)
+    return shifted - _mean(shifted, axes), mean
+
+
 def _standardized(node: Node, x: Value, axes: Any) -> tuple[Value, Value, Value]:
     """`x` at mean 0 and variance 1, with the mean and the inverse deviation that it had."""
-    wide = widened(x)
-    mean = _mean(wide, axes)
-    centred = wide - mean
+    centred, mean = centre(widened(x), axes)
     inverse = _inverse_root_mean_square(centred, axes, node.attr("epsilon"))
     return (centred * inverse).astype(x.dtype), mean, inverse
 
@@ -105,7 +110,7 @@ def _rms_normalization(node: Node) -> Value:
 @decomposition("MeanVarianceNormalization")
 def _mean_variance_normalization(node: Node) -> Value:
     x, axes = widened(node.x), list(node.attr("axes")) or None
-    centred = x - _mean(x, axes)
+    centred, _ = centre(x, axes)
     # The Relu changes no value. It stops the root's infinite slope at a variance of 0.
     deviation = _mean(centred * centred, axes).relu().sqrt()
     epsilon: float = node.attrs.get("epsilon", 1e-9)

@@ -10,7 +10,7 @@ import numpy as np
 from builder._array import core, shapes
 from builder._array.core import op
 from builder._decompositions.common import widened
-from builder._decompositions.normalizations import per_channel
+from builder._decompositions.normalizations import centre, per_channel
 from builder._nn.layer import Layer, fraction, whole
 from builder._value import Value
 
@@ -39,7 +39,7 @@ class GroupNorm(Layer):
         # Primitive ops, because GroupNormalization's function body squares before it centres.
         batch, channels, *sizes = core.dims(x)
         groups = widened(x).reshape(batch, self._groups, channels // self._groups * math.prod(sizes))
-        centred = groups - groups.mean(2, keepdims=True)
+        centred, _ = centre(groups, [2])
         y = shapes.reshape_like((centred * _inverse_root_mean_square(centred, [2], self._eps)).astype(x.dtype), x)
         return y * per_channel(self._made["weight"], x) + per_channel(self._made["bias"], x) if self._affine else y
 
