@@ -44,6 +44,7 @@ def assert_picks(b, x, y, expected):
         ("AveragePool", [(1, 1, 4)], {"kernel_shape": [1], "strides": [2], "ceil_mode": 1}, [[[1, 3]]]),
         ("MaxPool", [(1, 1, 7)], {**POOL, "auto_pad": "VALID", "ceil_mode": 1}, [[[3, 5, 7]]]),
         ("Squeeze", [(1, 2), NO_AXES], {}, [[1, 2]]),
+        ("Resize", [(1, 4), None, None, [2]], {"axes": [-1], **NOT_LARGER}, [[1, 3]]),
         ("Einsum", [(2, 2)], {"equation": "bA"}, [[1, 3], [2, 4]]),
     ],
 )
@@ -51,9 +52,11 @@ def test_values_sizes_and_gradients_agree(op, inputs, attrs, expected):
     assert_picks(*build(op, inputs, attrs), expected)
 
 
-def test_negative_axes_keep_the_aspect_ratio():
-    b, x, y = build("Resize", [(1, 4), None, None, [2]], {"axes": [-1], **NOT_LARGER})
-    assert b.run(y, {"x0": counting(x.shape)}).tolist() == [[1, 3]]
+@pytest.mark.parametrize(("op", "share"), [("ReduceSum", 1), ("ReduceMean", 0.5)])
+def test_an_axis_that_is_named_twice_is_reduced_once(op, share):
+    b, x, y = build(op, [(2, 2), [1, -1]], {"keepdims": 0})
+    (gradient,) = b.run(b.grad((y * [1, 2]).sum(), [x]), {"x0": counting(x.shape)})
+    assert gradient.tolist() == [[share, share], [2 * share, 2 * share]]
 
 
 @pytest.mark.parametrize("width", [10, 9])

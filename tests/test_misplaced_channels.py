@@ -1,5 +1,6 @@
 """Nodes whose kernels in onnxruntime misplace data across channels."""
 
+import numpy as np
 import pytest
 from helpers import run_model, sample
 from numpy.testing import assert_allclose
@@ -27,3 +28,10 @@ def test_a_resize_with_the_channels_last(opset, settings, attrs):
     (expected,) = ReferenceEvaluator(as_model("Resize", 19, [x.shape, *settings], attrs, 1)).run(None, {"x0": x})
     assert_allclose(b.run(y, {"x0": x}), expected, atol=1e-5)
     assert_allclose(run_model(b.to_onnx({"y": y}), {"x0": x})["y"], expected, atol=1e-5)
+
+
+def test_dilated_blocks_of_a_volume(b):
+    x = sample(1, 4, 2, dtype="float32")
+    y = b.op.Col2Im(b.input("x", "float32", x.shape), [1, 1, 4], [1, 1, 2], dilations=[1, 1, 2])
+    # The two taps of each channel fill the two halves of its row.
+    assert_allclose(b.run(y, {"x": x}), np.reshape(x, (1, 2, 1, 1, 4)))

@@ -9,6 +9,7 @@ from helpers import assert_shape_fits, run_model, sample
 from numpy.testing import assert_allclose
 
 from builder import Builder
+from builder.testing import check_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::verify.PortabilityWarning")
 
@@ -53,6 +54,8 @@ def assert_gives(b, y, feeds, expected):
     for found, size in (b.run([*outputs.values()], feeds), run_model(b.to_onnx(outputs), feeds).values()):
         assert (found.shape, size) == (expected.shape, expected.size)
         assert_allclose(found, expected, atol=1e-5)
+    if y.dtype.kind == "f":
+        check_gradients(y, b.inputs.values(), feeds, samples=8)
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])

@@ -180,12 +180,9 @@ def test_same_padding_with_dilations_has_the_gradient_of_explicit_pads(b):
 @pytest.mark.parametrize(
     ("opset", "op", "shape", "others", "attrs", "message"),
     [
-        (19, "Resize", [4, 4], [None, None, [2]], {"axes": [-1], "keep_aspect_ratio_policy": "not_larger"}, "front"),
         (19, "Resize", [2**22 + 1], [None, [0.5]], {}, "Resize pieces"),
         (19, "Resize", [1, 5, 2, 1], [None, [1, 1.1, 2, 1]], {"mode": "cubic"}, "channels last"),
-        (18, "Col2Im", [1, 4, 2], [[1, 1, 4], [1, 1, 2]], {"dilations": [1, 1, 2]}, "mixes up the channels"),
         (20, "AffineGrid", [1, 2, 3], [[1, 1, 1, 3]], {"align_corners": 1}, "size 1"),
-        (11, "ConvTranspose", [1, 1, 5], [floats(1, 1, 1)], {"auto_pad": "SAME_UPPER", "strides": [2]}, "negative"),
         (10, "ConvTranspose", [1, 1, 5], [floats(1, 1, 2)], {"output_shape": [5]}, "odd pad"),
     ],
 )

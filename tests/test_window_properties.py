@@ -151,13 +151,7 @@ def check_two_derivatives(b, y, feeds, opset):
 def test_gradients_match_finite_differences(op, data, symbolic):
     case = data.draw(valid_nodes(op, opset=[13, 18, 19, 21, 22]))
     b, (y, *_), _ = emit(case, symbolic)
-    try:
-        check_two_derivatives(b, y, case.feeds, case.opset)
-    except MissingGradientError:
-        # Whether SAME then asks for negative pads depends on the size of the kernel.
-        assert (op, symbolic) == ("Conv", True)
-        assert case.attrs["auto_pad"].startswith("SAME")
-        assert max(case.attrs["strides"]) > 2
+    check_two_derivatives(b, y, case.feeds, case.opset)
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)

@@ -60,8 +60,6 @@ def _col_to_im(node: Node) -> Value:
         raise Inexact("The number of spatial axes is unknown. Give image_shape a fixed length.")
     sizes, kernel = ([element(vector, axis) for axis in range(rank)] for vector in (image_shape, block_shape))
     windows = read_windows(node.attr, kernel)
-    if rank != 2 and any(window.dilation > 1 for window in windows):
-        raise Inexact("onnxruntime mixes up the channels under dilations, unless the image is 2-D. Reshape it to 2-D.")
     counts = [window.count(size) for window, size in zip(windows, sizes, strict=True)]
     batch, depth, _ = core.dims(x)
     channels = depth // math.prod(kernel)

@@ -50,8 +50,6 @@ def keeps_ratio(node: Node) -> bool:
     """Whether a keep_aspect_ratio_policy ties several axes to one scale."""
     if node.attr("keep_aspect_ratio_policy") in (None, "stretch") or setting(node, SIZES) is None:
         return False
-    if min(node.attr("axes") or [0]) < 0:
-        raise Inexact("Under a keep_aspect_ratio_policy, onnxruntime skips negative axes. Count axes from the front.")
     return len(resized_axes(node)) > 1
 
 

@@ -69,7 +69,7 @@ def transposed_padding(node: Node) -> list[tuple[Any, Any]]:
     for axis, (window, extra) in enumerate(zip(windows, extras, strict=True), -len(windows)):
         count = core.dims(x)[axis]
         total = window.span(count) + extra - (shape[axis] if shape else count * window.stride)
-        if isinstance(total, int) and total < 0 and window.same:
+        if isinstance(total, int) and total < 0 and window.same and shape:
             raise Inexact("Implementations disagree on auto_pad where it asks for negative pads. Give explicit pads.")
         trimmed = max(total, 0) if isinstance(total, int) else op("Where", total > 0, total, 0)
         begin = trimmed // 2 if window.auto_pad == "SAME_UPPER" else trimmed - trimmed // 2

@@ -19,16 +19,14 @@ from builder._array.core import op
 from builder._autodiff.registry import REMARKS, gradient
 from builder._graph.node import Node
 from builder._opsets.spatial import transposed_padding
-from builder._opsets.steps import Inexact
 from builder._value import Value
 from verify._window import Window, read_windows
 
 _MOST_TAPS, LARGE_IMAGE = 27, 4096
 
-REMARKS["Conv"] = "Refused for a SAME auto_pad that may ask for pads below -1, on which implementations disagree."
 REMARKS["ConvTranspose"] = (
-    "Refused where implementations disagree: a SAME auto_pad that asks for negative pads, and before opset 11 an "
-    "output_shape that may need an odd pad."
+    "Refused where implementations disagree: an output_shape that asks a SAME auto_pad for negative pads, or that "
+    "before opset 11 may need an odd pad."
 )
 
 
@@ -37,12 +35,10 @@ def padding(window: Window, size: Any) -> tuple[Any, Any]:
     if not window.same:
         return window.begin, window.end
     total = window.same_padding(size)
-    smallest_extent = window.extent if isinstance(window.extent, int) else 1
-    least = total if isinstance(total, int) else smallest_extent - window.stride
-    if least < -1:
-        raise Inexact("Implementations disagree on auto_pad with strides beyond the kernel. Give explicit pads.")
-    # All implementations read a total of -1 as 0. The division gives -1 for that, and else 0.
-    return window.split_padding(total - total // window.stride if least < 0 else total)
+    if isinstance(window.extent, int) and window.extent >= window.stride:
+        return window.split_padding(total)
+    # SAME never crops. The quotient is -1 for a negative total, and else 0.
+    return window.split_padding(total * (1 + total // (window.stride + window.extent)))
 
 
 def spread(g: Value, w: Value, windows: Sequence[Window], sizes: core.Dims, group: int) -> Value:

@@ -20,19 +20,13 @@ from verify._window import Window, read_windows
 _FEW_LAYERS = 4
 
 for _pool in ("MaxPool", "AveragePool", "LpPool"):
-    REMARKS[_pool] = (
-        "Refused where implementations disagree: a SAME auto_pad with dilations or with pads that may fall below -1, "
-        "and flags other than 0 and 1."
-    )
+    REMARKS[_pool] = "Refused for flags other than 0 and 1, on which implementations disagree."
 
 
 def _windows(node: Node) -> list[Window]:
     if {node.attr("ceil_mode"), node.attr("count_include_pad")} - {0, 1, None}:
         raise Inexact("Implementations disagree on flags other than 0 and 1. Give 0 or 1.")
-    windows = read_windows(node.attr, node.attr("kernel_shape"))
-    if any(window.same and window.dilation > 1 for window in windows):
-        raise Inexact("Implementations disagree on auto_pad with dilations. Give explicit pads.")
-    return windows
+    return read_windows(node.attr, node.attr("kernel_shape"))
 
 
 @gradient("MaxPool")
@@ -41,7 +35,7 @@ def max_pool(node: Node, g: Value) -> Value:
     x, graph = node.x, g._graph
     _, winners = graph.emit("MaxPool", [x], {**node.attrs, "storage_order": None}, 2, max(node.opset, 8))
     windows, room = _windows(node), x.size
-    if any(window.dilation > 1 and (window.begin or window.end) for window in windows):
+    if any(window.dilation > 1 and (window.begin or window.end or window.same) for window in windows):
         # A window whose taps all miss a short input gets an arbitrary index. Send it to a spare position.
         for axis, (window, size, count) in enumerate(zip(windows, core.dims(x)[2:], core.dims(g)[2:], strict=True)):
             has_taps = _tap_counts(g, window, size, count, include_pad=False) > 0

@@ -17,7 +17,15 @@ def _with_axes(node: Node, reduced: Value) -> Value:
     axes = node.input(1)
     if node.attr("keepdims") or axes is None or reduced.shape == () or axes.shape == (0,):
         return reduced
-    return op("Unsqueeze", reduced, axes)
+    return op("Unsqueeze", reduced, _distinct_axes(node) or axes)
+
+
+def _distinct_axes(node: Node) -> list[int] | None:
+    """The reduced axes, if they are known. A node may name one twice."""
+    axes = node.input(1)
+    if axes is None or not axes._type.numbers or node.x.shape is None:
+        return None
+    return sorted({axis % node.x.ndim for axis in axes._type.numbers})
 
 
 def _reduce_alike(name: str, node: Node, x: Value) -> Value:
@@ -31,11 +39,11 @@ def reduce_sum(node: Node, g: Value) -> Value:
 
 @gradient("ReduceMean")
 def reduce_mean(node: Node, g: Value) -> Value:
-    x, axes = node.x, node.input(1)
+    x, axes = node.x, _distinct_axes(node)
     if node.y.shape == ():
         share = g / x.size
-    elif axes is not None and axes._type.numbers and x.shape is not None:
-        share = g / reductions.count_along(x, axes._type.numbers)
+    elif axes:
+        share = g / reductions.count_along(x, axes)
     else:
         share = g * op("Size", g).astype(g.dtype) / op("Size", x).astype(g.dtype)
     return reduce_sum(node, share)

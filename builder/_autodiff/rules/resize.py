@@ -30,7 +30,7 @@ _MOST_TEETH = 2**22  # a float32 quotient still tells so many apart
 
 REMARKS["Resize"] = (
     f"For X only, along axes of up to {_MOST_TEETH:,} elements. Refused where onnxruntime departs from the spec: "
-    "negative axes under a keep_aspect_ratio_policy, and some cubic or antialiased resizes with the channels last."
+    "some cubic or antialiased resizes with the channels last."
 )
 
 

@@ -6,6 +6,5 @@ REMARKS.update(
     GridSample="For X and grid. The mode nearest gives zero for grid.",
     AffineGrid="Refused for align_corners along an axis of size 1, on which implementations disagree.",
     RoiAlign="For X and rois. The mode max takes the largest weighted corner, as onnxruntime and onnx's reference do.",
-    Col2Im="Refused for dilations on an image that is not 2-D, where onnxruntime mixes up the channels.",
     Upsample="For X only, from opset 7.",
 )
