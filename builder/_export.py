@@ -56,7 +56,8 @@ def checked_model(
     fixed = {name: array for name, array in frozen.items() if name not in fed}
     folded = Simplification(graph, [*outputs.values(), *declared], fixed)
     copies = {name: folded[value] for name, value in outputs.items()}
-    model = write(folded.graph, copies, opset, frozen, [folded[value] for value in declared], store).model
+    inputs = [folded[value] for value in declared]
+    model = write(folded.graph, copies, opset, frozen, inputs, store, exporting=True).model
     _restore_interface(model.graph, graph, outputs)
     for info in (*model.graph.input, *model.graph.output):
         if not _has_rank(info):

@@ -1,7 +1,8 @@
-"""Random ops in a training step follow from the trainer's state."""
+"""Each random op draws its own numbers, which follow from the builder's seed and a trainer's state."""
 
 import numpy as np
-from helpers import op_types
+import pytest
+from helpers import choose, op_types, run_model
 from numpy.testing import assert_allclose, assert_equal
 
 from builder import Builder, Trainer, optim
@@ -60,3 +61,39 @@ def test_the_gradient_of_dropout_has_the_steps_own_mask(b):
     trainer.step({})
     assert set(trainer.metrics["y"]) == {0, 2}
     assert_equal(1 - b.get_weights()["w"], trainer.metrics["y"])
+
+
+def noisy(seed=0, opset=21):
+    """Draws in two branches, in two trips of a loop, and side by side."""
+    b = Builder(opset, seed)
+    x = b.input("x", "float32", ["N"])
+    draws = [choose(b, x.sum() >= 0, lambda: b.op.RandomNormalLike(x), lambda: x) for _ in range(2)]
+    with b.loop(2) as loop:
+        loop.yield_(collect=b.op.RandomUniformLike(x))
+    draws += [loop.result()[0], loop.result()[1], b.op.RandomUniformLike(x), b.op.RandomUniformLike(x)]
+    return b, {f"y{index}": draw for index, draw in enumerate(draws)}
+
+
+ZEROS = {"x": np.zeros(COUNT, "float32")}
+
+
+@pytest.mark.parametrize("opset", [10, 21])
+def test_every_op_and_every_run_draws_its_own_numbers(opset):
+    b, draws = noisy(opset=opset)
+    series = [*b.run(draws, ZEROS).values(), *b.run(draws, ZEROS).values(), b.run(draws["y5"] + 0, ZEROS)]
+    assert_allclose(np.corrcoef(series), np.eye(len(series)), atol=0.025)
+    exported = np.array([*run_model(b.to_onnx(draws, 21), ZEROS).values()])
+    assert_allclose(np.corrcoef(exported), np.eye(len(draws)), atol=0.025)
+    assert abs(exported[4, 0] - exported[5, 0]) > 1e-3
+
+
+def test_the_builders_seed_fixes_runs_and_exports():
+    def results(seed):
+        b, draws = noisy(seed)
+        trainer = Trainer(b.param("w", 1.0), optim.SGD())
+        predicted = trainer.predict(draws["y4"], {"x": np.zeros(8)}, batch_size=4)
+        assert len(set(predicted)) == 8
+        return [b.run(draws["y0"], ZEROS)[:8], run_model(b.to_onnx(draws), ZEROS)["y0"][:8], predicted]
+
+    assert_equal(results(1), results(1))
+    assert not np.isin(results(1), results(2)).any()

@@ -142,3 +142,9 @@ def guard(gathered: Value, meaning: str | None) -> Value:
     assert gathered._node
     gathered._node.guards = meaning
     return gathered
+
+
+def unless(wrong: Value, meaning: str, x: Value) -> Value:
+    """`x`, or a run that fails with `meaning` before anything reads it."""
+    zero = guard(op("Gather", [0], wrong.astype("int64")), meaning)
+    return shaped_like(x.reshape(op("Shape", x) + zero), x)

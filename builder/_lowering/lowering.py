@@ -11,7 +11,8 @@ from builder._graph.node import Node
 from builder._lowering import convolution, gelu, pooling
 from builder._lowering.layout import Layout
 from builder._opsets.steps import Inexact, step_towards
-from builder._passes.draws import KeyedFolding
+from builder._passes.draws import keyed
+from builder._passes.fold import Folding
 from builder._value import Value
 
 # Their gradients go through their decompositions, which would otherwise be computed beside the node.
@@ -20,7 +21,7 @@ _COMPOSITE = frozenset(
 )
 
 
-class Lowering(KeyedFolding):
+class Lowering(Folding):
     """With no `trained` weights, it only folds."""
 
     def __init__(self, source: Graph, outputs: Iterable[Value], trained: Collection[Value]) -> None:
@@ -36,6 +37,8 @@ class Lowering(KeyedFolding):
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         results = super().rewrite(node)
+        if results is node.outputs:
+            results = keyed(node) or results
         if results is not node.outputs or not self._trained:
             return results
         if node.frames or any(x in self._varying or x._kind == "formal" for x in node.operands):

@@ -169,13 +169,7 @@ def _checked(x: Value, sizes: core.Dims) -> Value:
     """`x`, or a failed run if it has other sizes. A reshape alone would accept them swapped."""
     wrong = (core.op("Shape", x) != lift(x._graph, list(sizes))).any()
     meaning = f"{x.name!r} does not fit the layer's other inputs. Give it the shape [{', '.join(map(str, sizes))}]."
-    return x._graph.assume(unless(wrong, meaning, x), Type(x.dtype, tuple(map(size_of, sizes))))
-
-
-def unless(wrong: Value, meaning: str, x: Value) -> Value:
-    """`x`, or a run that fails with `meaning` before anything reads it."""
-    zero = core.guard(core.op("Gather", [0], wrong.astype("int64")), meaning)
-    return core.shaped_like(x.reshape(core.op("Shape", x) + zero), x)
+    return x._graph.assume(core.unless(wrong, meaning, x), Type(x.dtype, tuple(map(size_of, sizes))))
 
 
 def whole(name: str, value: object, least: int = 1) -> int:

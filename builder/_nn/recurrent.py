@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from builder._array import core
 from builder._array.core import op
 from builder._array.elementwise import where
-from builder._nn.layer import Module, fraction, unless, whole
+from builder._nn.layer import Module, fraction, whole
 from builder._nn.regularizers import Dropout
 from builder._value import Operand, Value
 
@@ -58,10 +58,6 @@ class _Recurrent(Module):
             self._check_reuse(x, self._features(x), self._shape)
             y, ways = x.swapaxes(0, 1) if self._batch_first else x, len(self._suffixes)
             steps, batch, _ = core.dims(y)
-            if core.fixed_shape(y) is None or y.size == 0:
-                # onnxruntime's GRU and LSTM would abort the process.
-                meaning = f"the input of {self._name!r} is empty. Give it a sequence of one step or more."
-                y = unless(op("Size", y) == 0, meaning, y)
             counts = None if lengths is None else self._operand("lengths", lengths, x, [batch])
             if counts is not None and counts.dtype.kind not in "iu":
                 self._fail(f"got lengths of {counts._type}. Give integers")

@@ -1,6 +1,7 @@
 """Brings every node to one opset, or says which nodes cannot be brought there."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import onnx
@@ -10,16 +11,21 @@ from builder._decompositions.registry import DECOMPOSITIONS
 from builder._errors import BuildError, ConversionError
 from builder._graph.graph import Graph
 from builder._graph.header import all_nodes
-from builder._graph.node import Body, Node
+from builder._graph.node import Body, Frame, Node
 from builder._graph.reader import STANDARD
 from builder._graph.writer import Store, Writer, embed
 from builder._opsets.steps import Inexact, Rewrite, Rewritten, emit_at, step_towards
 from builder._passes.copy import Copy
+from builder._passes.draws import is_draw, keyed, seeded
 from builder._value import Value
-from builder._workarounds.registry import OLDEST_LOADABLE, WORKAROUNDS
+from builder._workarounds.common import Result
+from builder._workarounds.registry import NOT_FOR_EXPORT, NOT_FOR_IMPORTED, OLDEST_LOADABLE, WORKAROUNDS
 from verify import VerifyError
+from verify._patterns import SENSITIVE, magnified_tails
 from verify._schemas import NEWEST_OPSET, find_schema
 from verify._types import Array
+
+Problems = Mapping[Node, str]
 
 
 def write(
@@ -29,24 +35,26 @@ def write(
     frozen: Mapping[str, Array],
     declared: Sequence[Value] = (),
     store: Store = embed,
+    *,
+    exporting: bool = False,
 ) -> Writer:
-    """The model of a folded graph at `opset`."""
+    """The model of a folded graph at `opset`, for a session or else for export."""
     values = [*outputs.values(), *declared]
-    converted = _Conversion(graph, values, opset)
+    converted = _Conversion(graph, values, opset, exporting)
     if converted.problems:
-        raise _refusal(graph, values, opset, converted.problems)
+        raise _refusal(lambda other: _Conversion(graph, values, other, exporting).problems, opset, converted.problems)
     outputs = {name: converted[value] for name, value in outputs.items()}
     return Writer(converted.graph, outputs, frozen, [converted[value] for value in declared], store)
 
 
-def _refusal(graph: Graph, values: Sequence[Value], opset: int, problems: Mapping[Node, str]) -> ConversionError:
+def _refusal(problems_at: Callable[[int], Problems], opset: int, problems: Problems) -> ConversionError:
     """The opsets that it names are found by converting to them, from `opset` towards each node's own."""
     advice: dict[Node, str] = {}
     whole = None
     for word, others in (("highest", range(opset - 1, 0, -1)), ("lowest", range(opset + 1, NEWEST_OPSET + 1))):
         pending = {node for node in problems if (node.opset < opset) == (word == "highest")}
         for other in others if pending else ():
-            failing = _Conversion(graph, values, other).problems
+            failing = problems_at(other)
             advice |= dict.fromkeys(pending - failing.keys(), f" The {word} opset that works is {other}.")
             pending &= failing.keys()
             if not failing:
@@ -60,10 +68,12 @@ def _refusal(graph: Graph, values: Sequence[Value], opset: int, problems: Mappin
 
 
 class _Conversion(Copy):
-    def __init__(self, source: Graph, outputs: Iterable[Value], opset: int) -> None:
+    def __init__(self, source: Graph, outputs: Iterable[Value], opset: int, exporting: bool) -> None:
+        self._exporting = exporting
         self.problems: dict[Node, str] = {}  # by the node of `source`
         self._copying: list[Node] = []
         self._applying: set[Rewrite] = set()
+        self._worked_around = 0
         super().__init__(source, outputs, opset)
 
     def copy(self, node: Node, outputs: list[Value]) -> Sequence[Value]:
@@ -74,7 +84,7 @@ class _Conversion(Copy):
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         try:
-            return self._work_around(node) or self._convert(node)
+            return (seeded if self._exporting else keyed)(node) or self._work_around(node) or self._convert(node)
         except (Inexact, BuildError) as error:
             reason = str(error)
         except VerifyError as error:
@@ -94,11 +104,19 @@ class _Conversion(Copy):
     def keeps_scan(self, body: Body) -> bool:
         """A Scan knows no trip number and carries no sequence, and at opset 8 it has another form."""
         sequences = any(value._type.containers and value in self.live.values for value in body.initial)
-        return self.graph.opset >= 9 and body.index not in self.live.values and not sequences
+        counts_trips = body.index in self.live.values or body in self._keyed_frames
+        return self.graph.opset >= 9 and not counts_trips and not sequences
+
+    @cached_property
+    def _keyed_frames(self) -> set[Frame]:
+        draws = () if self._exporting else filter(is_draw, self.live.nodes)
+        return {frame for node in draws for frame in node.frame.chain}
 
     def _work_around(self, node: Node) -> Rewritten:
         for workaround in WORKAROUNDS.get(node.op, ()):
             if workaround in self._applying or node.foreign or self.graph.opset < OLDEST_LOADABLE:
+                continue
+            if self._exporting and not self._suits_export(workaround, self._copying[-1]):
                 continue
             self._applying.add(workaround)
             try:
@@ -106,20 +124,34 @@ class _Conversion(Copy):
             finally:
                 self._applying.remove(workaround)
             if results is not None:
+                self._worked_around += 1
                 for new, old in zip(results, node.outputs, strict=True):
                     if new._serial > old._serial:
                         new._name = old.name
                 return list(map(core.shaped_like, results, node.outputs))
         return None
 
+    def _suits_export(self, workaround: Rewrite, original: Node) -> bool:
+        if workaround in NOT_FOR_IMPORTED and original.source is not None:
+            return original.y._serial in self._magnified
+        return workaround not in NOT_FOR_EXPORT
+
+    @cached_property
+    def _magnified(self) -> set[Hashable]:
+        """The values whose small errors a later node makes large."""
+        readers = [Result(node.y) for node in self.live.nodes if node.op in SENSITIVE and not node.foreign]
+        return {x.key for reader in readers for x in magnified_tails(reader)}
+
     def _convert(self, node: Node) -> Sequence[Value]:
         opset = self.graph.opset
         if node.frames:
             return self._check_frames(node)
+        if node.inline:
+            return self._call(node, node.inline)
         if node.opset == opset or node.op == "Identity":
             return node.outputs
         if node.source and node.foreign:
-            return node.inline(node) if node.inline else self._check_foreign(node, node.source)
+            return self._check_foreign(node, node.source)
         schema = find_schema(node.op, opset)
         if schema is node.schema:
             return node.outputs
@@ -130,6 +162,15 @@ class _Conversion(Copy):
         if [y.dtype for y in results] != [y.dtype for y in node.outputs]:
             raise Inexact("Its outputs would have other dtypes.")
         return [core.shaped_like(new, old) for new, old in zip(results, node.outputs, strict=True)]
+
+    def _call(self, node: Node, inline: Callable[[Node], Sequence[Value]]) -> Sequence[Value]:
+        """The nodes of a local function. An export at its opset keeps the call, unless they need a workaround."""
+        before, problems = self._worked_around, dict(self.problems)
+        results = inline(node)
+        if self._exporting and node.opset == self.graph.opset and self._worked_around == before:
+            self.problems = problems
+            return node.outputs
+        return results
 
     def _emit_again(self, node: Node, inputs: Sequence[Any]) -> Sequence[Value]:
         """The same node, verified at the new opset."""

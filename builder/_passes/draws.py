@@ -1,32 +1,44 @@
-"""Random ops as functions of the step's key.
+"""Gives each random op numbers of its own: from a fed key in our sessions, and from a seed in an export.
 
-onnxruntime's generators live in the session, out of reach of a checkpoint, and a seeded one gives every rank the
-same numbers.
+onnxruntime's generators restart with each session, out of reach of a checkpoint. Without a seed, each takes its place
+in its subgraph for one, so that two branches draw the same numbers, and two neighbours nearly the same first one.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from builder._array import core
 from builder._array.random import random_levels
 from builder._graph.literals import lift
 from builder._graph.node import Node
-from builder._passes.fold import Folding
+from builder._opsets.steps import Rewritten, emit_at
 from builder._value import Value
 from verify._types import FLOAT32
 
-_FIRST_OPSET = 11  # with the ops of the hash
+
+def is_draw(node: Node) -> bool:
+    return (node.op in _DRAWS or (node.op == "Dropout" and node.input(2) is not None)) and not node.foreign
 
 
-class KeyedFolding(Folding):
-    def rewrite(self, node: Node) -> Sequence[Value]:
-        results = super().rewrite(node)
-        if results is not node.outputs or node.foreign or self.graph.opset < _FIRST_OPSET:
-            return results
-        if node.op == "Dropout" and node.input(2) is not None:
-            return _dropout(node)
-        draw = _DRAWS.get(node.op)
-        return [core.shaped_like(draw(node).astype(node.y.dtype), node.y)] if draw else results
+def keyed(node: Node) -> Rewritten:
+    """A random node as a function of its graph's key, and of the trip of each loop around it. None for any other."""
+    if not is_draw(node):
+        return None
+    if node.op == "Dropout":
+        return _dropout(node)
+    return [core.shaped_like(_DRAWS[node.op](node).astype(node.y.dtype), node.y)]
+
+
+def seeded(node: Node) -> Rewritten:
+    """A random node that lacks a seed, with one that follows from the builder's. An imported one at the root stays."""
+    graph = node.y._graph
+    if node.op not in _DRAWS or "seed" in node.attrs or node.foreign or (node.source and node.frame is graph.root):
+        return None
+    site = graph.layers.fresh("seed").encode()
+    seed = np.float32(np.random.default_rng([graph.seed, 4, *site]).integers(1, 2**30))
+    return emit_at(node.opset, node, node.inputs, seed=float(seed))
 
 
 def _fractions(node: Node, like: Value) -> Value:

@@ -3,6 +3,7 @@
 It also writes out two ops that onnxruntime gets silently wrong.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -12,11 +13,14 @@ from builder._decompositions.normalizations import batch_normalization
 from builder._errors import ConversionError, FeedError, RunError
 from builder._graph.graph import Graph
 from builder._graph.node import Frame, Node
+from builder._graph.walk import Live
 from builder._opsets.steps import Rewritten
 from builder._passes.unread import WithoutUnreadUpdates
 from builder._runtime.session import Session
 from builder._value import Value
 from verify._types import FLOAT32, Array, elem_type
+
+_MOST_FOLDED = 2**22  # elements
 
 
 class Folding(WithoutUnreadUpdates):
@@ -63,12 +67,22 @@ class Folding(WithoutUnreadUpdates):
         """A settled If cannot be left to onnxruntime, which folds the forward one and trips over the backward."""
         if condition._array is not None or not self._is_settled(condition):
             return _truth(condition)
+        if not _is_cheap(condition):
+            return None
         try:
             session = Session(self.graph, [condition], threads=1)
             (array,) = session.run({name: self._frozen[name] for name in session.weights})
         except (ConversionError, FeedError, RunError):
             return None  # it may lie in a branch that is never taken, or be meant for another runtime
         return bool(array.item()) if array.size == 1 else None
+
+
+def _is_cheap(value: Value) -> bool:
+    """Whether all that computing it makes has known sizes, and is small beside what is stored."""
+    live = Live([value])
+    shapes = [core.fixed_shape(y) for y in live.computed]
+    stored = sum(math.prod(core.fixed_shape(leaf) or ()) for leaf in live.leaves)
+    return None not in shapes and sum(math.prod(shape or ()) for shape in shapes) <= _MOST_FOLDED + 4 * stored
 
 
 def _truth(value: Value | None) -> bool | None:

@@ -14,10 +14,22 @@ from builder._value import Value
 OLDEST_LOADABLE = 7  # onnxruntime runs no older opset, so none needs a workaround
 
 WORKAROUNDS: dict[str, list[Rewrite]] = {}
+NOT_FOR_IMPORTED: set[Rewrite] = set()
+NOT_FOR_EXPORT: set[Rewrite] = set()
 
 
-def workaround(*ops: str) -> Callable[[Rewrite], Rewrite]:
+def workaround(*ops: str, if_imported: bool = True, if_exported: bool = True) -> Callable[[Rewrite], Rewrite]:
+    """Registers a workaround. Without `if_imported`, an export keeps the node if it came from a file.
+
+    That is for kernels that are wrong only at the edge of their range: the file gives what it always gave, and does not
+    grow each time that it is read and written. Without `if_exported`, only our own sessions get the form.
+    """
+
     def register(rewrite: Rewrite) -> Rewrite:
+        if not if_imported:
+            NOT_FOR_IMPORTED.add(rewrite)
+        if not if_exported:
+            NOT_FOR_EXPORT.add(rewrite)
         for op in ops:
             WORKAROUNDS.setdefault(op, []).append(rewrite)
         return rewrite

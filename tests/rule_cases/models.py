@@ -3,6 +3,7 @@
 from onnx import AttributeProto, ModelProto, TensorProto, helper
 
 from rule_cases.parsing import function, graph, parse
+from rule_cases.runtime import FAULTS
 
 
 def main(nodes="y = Neg (x)", outputs="y", extra="", functions="", **header):
@@ -100,6 +101,15 @@ MODELS = [
     ("graph.declared_shape", r"\[3\], but is float32 \[2\]", main(outputs="float[3] y")),
     ("graph.declared_shape", r"'t' is declared", main("t = Neg (x) y = Neg (t)", "float[2, 1] y", "<float[2, 1] t>")),
     ("if.unreached", "refuse to load", parse(SQUEEZING.replace("[N]", "[3]"))),
+    *(
+        (f"runtime.{rule}", "onnxruntime", parse(f"g (float[{', '.join(map(str, shape))}] x) => (y) {body}"))
+        for rule, shape, body in FAULTS
+    ),
+    (
+        "runtime.scatter_race",
+        "several threads",
+        main('y = ScatterND <reduction = "add"> (x, i, x)', extra="<int64[2, 1] i = {0, 0}>"),
+    ),
     ("op.experimental", "ImageScaler", main("y = ImageScaler (x)")),
     ("op.attribute_repeated", "axis", main("y = Softmax <axis = 0, axis = 0> (x)")),
     ("op.attribute_type", "alpha is 1, of the type INT", main("y = Elu <alpha = 1> (x)")),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Set
-from typing import TypeAlias
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from typing import Any, TypeAlias
 
 import onnx
-from attrs import Factory, define, evolve, frozen
+from attrs import Factory, define, evolve, field, frozen
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from verify._constraints import CONSTRAINTS
@@ -18,7 +18,7 @@ from verify._types import Type
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
 
 
-@frozen
+@frozen(eq=False)
 class Known:
     """A value. Its `type` is None after a faulty or a custom node, and for a map."""
 
@@ -27,6 +27,15 @@ class Known:
     omitted: bool = False  # an optional input that the node, or the call of its function, leaves out
     # Which of "dtype" and "shape" were declared wrongly upstream, so that later declarations may be stale too.
     doubts: frozenset[str] = frozenset()
+    # The sound standard node that makes it, if there is one.
+    op: str = ""
+    attrs: Mapping[str, Any] = Factory(dict)
+    inputs: Sequence[Known | None] = field(default=(), repr=False)
+    key: Hashable = Factory(object)  # the same for all that is known of one value
+
+    @property
+    def stored(self) -> bool:
+        return self.literal
 
 
 UNKNOWN, OMITTED = Known(), Known(omitted=True)

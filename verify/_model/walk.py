@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+from typing import Any
 
 from attrs import evolve
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
@@ -12,8 +13,10 @@ from verify._findings import ModelFileError, VerifyError
 from verify._model import functions, names, target
 from verify._model.declared import bounded, reconcile
 from verify._model.order import node_paths, running_order
+from verify._model.runtime import check_patterns
 from verify._model.scope import OMITTED, UNKNOWN, Known, Note, Scope, domain_of
 from verify._model.standard import StandardNode
+from verify._patterns import CALL
 from verify._protos import as_text
 from verify._rules.control.common import Types
 from verify._schemas import NEWEST_OPSET
@@ -21,6 +24,8 @@ from verify._types import Type
 
 MOST_NESTING = 31  # protobuf reads no deeper subgraph
 MOST_DEPTH = 64
+
+_Attributes = Mapping[str, Any] | None
 
 error("graph.nesting", [], f"Subgraphs nest at most {MOST_NESTING} deep.")
 error("model.import", [], "The model, or the function, imports the domain of each of its nodes.")
@@ -145,21 +150,29 @@ def _walk_nodes(scope: Scope, protos: Sequence[NodeProto], declared: Mapping[str
     for index in running_order(scope, nodes, paths):
         node, path = nodes[index], paths[index]
         inputs = [names.read(scope, path, name) for name in node.input]
-        types, doubts = _node_types(scope, path, node, inputs), _doubts(inputs)
+        (types, attrs), doubts = _node_types(scope, path, node, inputs), _doubts(inputs)
         literal = node.op_type == "Constant" and not any(a.ref_attr_name for a in node.attribute)
         for name, type_ in zip_longest(node.output, types[: len(node.output)]):
             if name:
                 known = Known(bounded(type_), literal, doubts=doubts)
+                if attrs is not None and name == node.output[0] and node.op_type != "Constant":
+                    operands = [None if x.omitted else x for x in inputs]
+                    known = evolve(known, op=node.op_type, attrs=attrs, inputs=operands)
+                    check_patterns(scope, path, known)
+                elif functions.call_key(node) in scope.run.functions:
+                    known = evolve(known, op=CALL)
                 known = reconcile(scope, path, declared[name], known) if name in declared else known
                 names.define_result(scope, path, name, known)
 
 
-def _node_types(scope: Scope, path: str, node: NodeProto, inputs: Sequence[Known]) -> Types:
+def _node_types(scope: Scope, path: str, node: NodeProto, inputs: Sequence[Known]) -> tuple[Types, _Attributes]:
+    """The types of the outputs, and the attributes of a sound standard node."""
     graphs = {as_text(a.name): a.g for a in node.attribute if a.HasField("g")}
     graphs |= {f"{as_text(a.name)}[{i}]": g for a in node.attribute for i, g in enumerate(a.graphs)}
     subgraphs = Subgraphs(scope, path, graphs, inputs)
     attributes = functions.bound_attributes(scope, path, node)
     domain, key, types = domain_of(node), functions.call_key(node), []
+    attrs = None
     if domain not in scope.opsets and (domain or scope.function):
         problem = f"The {'function' if scope.function else 'model'} imports no opset of the domain {domain!r}."
         scope.report(path, "model.import", problem, "Add it to opset_import.", once=domain)
@@ -177,9 +190,9 @@ def _node_types(scope: Scope, path: str, node: NodeProto, inputs: Sequence[Known
         problem = f"{node.op_type} was an experimental op, which most runtimes do not have."
         scope.report(path, "op.experimental", problem, "Write it in standard ops.")
     elif 1 <= scope.opsets.get("", 0) <= NEWEST_OPSET:
-        types = _standard_types(scope, path, node, inputs, attributes, subgraphs)
+        types, attrs = _standard_types(scope, path, node, inputs, attributes, subgraphs)
     scope.notes += subgraphs.finish()
-    return types
+    return types, attrs
 
 
 def _standard_types(
@@ -189,14 +202,14 @@ def _standard_types(
     inputs: Sequence[Known],
     attributes: Sequence[tuple[str, AttributeProto]] | None,
     subgraphs: Subgraphs,
-) -> Types:
+) -> tuple[Types, _Attributes]:
     node = None
     try:
         node = StandardNode(scope, path, proto, inputs)
         if scope.function:
             functions.check_function_opset(scope, path, node.site.op)
         if attributes is None:
-            return node.dtypes()
+            return node.dtypes(), None
         types = node.verify(attributes, subgraphs)
         for finding in node.site.warnings:
             scope.add(finding)
@@ -204,14 +217,14 @@ def _standard_types(
     except VerifyError as refusal:
         for finding in refusal.findings:
             scope.add(finding)
-        return node.dtypes() if node else []
+        return node.dtypes() if node else [], None
     except ModelFileError:
         raise
     except Exception as fault:  # a bug in one rule must not cost the findings of all other nodes
         problem = f"The check of this node broke down: {fault!r:.200}."
         scope.report(path, "model.unchecked", problem, "This is a bug in onnxwright. Please report it.")
-        return []
-    return types
+        return [], None
+    return types, node.site.attrs
 
 
 def _within_depth(scope: Scope, path: str) -> bool:

@@ -1,0 +1,255 @@
+"""The patterns of legal nodes that onnxruntime 1.32 gets wrong with its default options.
+
+`verify.check` warns of them, and the builder writes another form in their place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, Protocol
+
+from verify._types import Type, is_float
+
+_REACH = 256  # values that a search visits, so that a whole graph takes linear time
+
+CALL = "a call of a local function"  # in place of an op: the optimizer inlines it, and it may end in any
+
+# The optimizer copies a quantization across these.
+MOVES = frozenset(["MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"])
+# Each op that magnifies a small absolute error, or has a bounded domain, to the input at which it does.
+SENSITIVE = {"Div": 1, **dict.fromkeys(["Acos", "Asin", "Atanh", "Log", "Reciprocal", "Sqrt"], 0)}
+
+_ARITHMETIC = frozenset(["Add", "Cast", "Div", "Identity", "Mul", "Neg", "Pow", "Sub"])
+_GATES = frozenset(["Erf", "Sigmoid", "Sqrt", "Tanh"])
+_FIXES_AXES = frozenset(["Conv", "ConvTranspose", "Einsum", "Flatten", "Gemm", "MatMul", "Shape", "Size"])
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+
+
+class Result(Protocol):
+    """A value, with the node that makes it. `op` is empty for an input, a weight or a constant."""
+
+    @property
+    def key(self) -> Hashable: ...
+    @property
+    def type(self) -> Type | None: ...
+    @property
+    def stored(self) -> bool: ...
+    @property
+    def op(self) -> str: ...
+    @property
+    def attrs(self) -> Mapping[str, Any]: ...
+    @property
+    def inputs(self) -> Sequence[Result | None]: ...
+
+
+def transposed_matrix_by_vector(y: Result) -> bool:
+    """The fused MatMul overlooks the Transpose."""
+    a, b = _operands(y)
+    return _rank(b) == 1 and _rank(a) != 1 and _is_float(y) and _may_be_transposed(a)
+
+
+def transposed_resize(y: Result) -> bool:
+    """The Transpose moves behind the Resize, which then fails if it is cubic or has `axes`."""
+    return (y.attrs.get("mode") == "cubic" or "axes" in y.attrs) and _may_be_transposed(_operands(y)[0])
+
+
+def transposed_pad_with_axes(y: Result) -> bool:
+    """The Transpose moves behind the Pad, whose `axes` are overlooked."""
+    return _input(y, 3) is not None and _may_be_transposed(_operands(y)[0])
+
+
+def gather_of_a_range(y: Result) -> bool:
+    """The pair becomes a Slice, which reads negative bounds in another way and passes over those out of range."""
+    return _behind(_operands(y)[1]).op == "Range"
+
+
+def gather_of_a_negative_range(y: Result) -> bool:
+    bounds = _operands(_behind(_operands(y)[1])) if gather_of_a_range(y) else []
+    return any((_number(x) or 0) < 0 for x in bounds) or any(x.op in ("Neg", "Sub") for x in bounds[:1])
+
+
+def racing_scatter(y: Result) -> bool:
+    """Threads that reduce into one element lose each other's updates."""
+    indices = _operands(y)[1].type
+    array = None if indices is None else indices.array
+    if array is not None and array.size and array.min() >= 0:
+        rows = array.reshape(-1, array.shape[-1]).tolist()
+        if len(set(map(tuple, rows))) == len(rows):
+            return False
+    return bool(y.attrs.get("reduction", "none") != "none")
+
+
+def product_by_an_inverse(y: Result) -> bool:
+    """`a * (1 / b)` becomes `a / b`, and loses `a` if the node that makes it is removed in the same pass."""
+    a, b = _operands(y)
+    return any(_is_inverse(_behind(one)) and _behind(other).key != other.key for one, other in ((a, b), (b, a)))
+
+
+def false_layer_normalization(y: Result) -> bool:
+    """`a / sqrt(mean(b ** p) + c)` is fused whatever `p`, `keepdims`, the order of a difference, or the dtypes."""
+    root = _behind(_operands(y)[1])
+    if root.op != "Sqrt":
+        return False
+    sums = [x for x in _unchanged(_operands(root)[0]) if x.op == "Add"]
+    for mean in (_behind(term) for total in sums for term in _operands(total)):
+        if mean.op == "ReduceMean" and (power := _behind(_operands(mean)[0])).op == "Pow":
+            return not _is_usual_variance(mean, power)
+    return False
+
+
+def adds_axes(y: Result) -> bool:
+    """A stored number has more axes than the other operand, and so gives them to the result."""
+    if y.op not in _NEUTRAL and y.op != "Pow":
+        return False
+    low, high = sorted(_operands(y), key=lambda x: _rank(x) or 0)
+    rank = _rank(low)
+    return rank is not None and rank < (_rank(high) or 0) and _is_stored_number(high) and _is_float(y)
+
+
+def fusion_that_drops_axes(y: Result) -> bool:
+    """A fused activation, normalization or quotient has the shape of its input, whatever that of its constants."""
+    nodes = list(islice(_upstream(y, lambda x: x.op in _ARITHMETIC or x.op in _GATES or x.op == "ReduceMean"), 32))
+    return any(map(adds_axes, nodes)) and any(x.op in _GATES or _is_inverse(x) for x in nodes)
+
+
+def magnified_tails(y: Result) -> list[Result]:
+    """The Sigmoids and Tanhs whose error near their limits this node turns into a large one, or into a NaN."""
+    nodes = islice(_upstream(_operands(y)[SENSITIVE[y.op]], lambda x: x.op in _ARITHMETIC or x.op in MOVES), _REACH)
+    return [x for x in nodes if x.op in ("Sigmoid", "Tanh")]
+
+
+def stated_int8(y: Result) -> bool:
+    """The optimizer makes an int8 zero point uint8, and leaves `output_dtype` as it was."""
+    return bool(y.attrs.get("output_dtype")) and _is_int8(y)
+
+
+def moved_int8(y: Result) -> bool:
+    """From opset 21 the optimizer adds a QuantizeLinear after the move, with the fault of `stated_int8`."""
+    x = _behind(_operands(y)[0])
+    return x.op == "DequantizeLinear" and _is_int8(_operands(x)[0]) and _is_per_tensor(x)
+
+
+def spreading_quantization(y: Result) -> bool:
+    """The optimizer lets a QuantizeLinear round more than its own input.
+
+    It merges two quantizations into a third, and quantizes the float weights of a product between two.
+    """
+    x = _behind(_operands(y)[0])
+    if (earlier := _before_moves(x)).op == "DequantizeLinear":
+        return _behind(_operands(earlier)[0]).op == "QuantizeLinear" and _grid(earlier) != _grid(y)
+    x = _behind(_operands(x)[0]) if x.op in ("Relu", "Clip") else x
+    if x.op in ("Conv", "ConvTranspose", "Gemm"):
+        data, weights = map(_behind, _operands(x)[:2])
+        return weights.op != "DequantizeLinear" and _before_moves(data, "Pad").op == "DequantizeLinear"
+    return False
+
+
+def quantized_move(y: Result) -> bool:
+    """A QuantizeLinear is copied to before the move, and rounds the value there for all who read it as an output."""
+    x = _behind(_operands(y)[0])
+    return x.op in MOVES and _before_moves(x).op not in ("", "DequantizeLinear")
+
+
+def _is_usual_variance(mean: Result, power: Result) -> bool:
+    base, exponent = _operands(power)
+    centred = _behind(base)
+    if centred.op == "Sub":
+        base, other = _operands(centred)
+        if _behind(base).op == "ReduceMean" or not _behind(other).attrs.get("keepdims", 1):
+            return False
+    listed = _input(mean, 1)
+    axes = (listed.type and listed.type.numbers) if listed else mean.attrs.get("axes")
+    has_rows = _rank(base) is None or 0 < len(axes or ()) < (_rank(base) or 0)
+    return _number(exponent) == 2 and mean.attrs.get("keepdims", 1) and has_rows and _is_float(_behind(base))
+
+
+def _may_be_transposed(x: Result) -> bool:
+    """The optimizer pushes a Transpose through most ops."""
+    nodes = _upstream(x, lambda y: y.op not in _FIXES_AXES)
+    return any(y.op in ("Transpose", CALL) or count == _REACH for count, y in enumerate(nodes))
+
+
+def _upstream(x: Result, passes: Callable[[Result], bool]) -> Iterator[Result]:
+    """`x` and what it is made from, nearest first, through the nodes that `passes` accepts."""
+    found, seen = [x], {x.key}
+    for y in found:
+        yield y
+        for operand in _operands(y) if passes(y) else ():
+            if operand.key not in seen:
+                seen.add(operand.key)
+                found.append(operand)
+
+
+def _behind(x: Result) -> Result:
+    """`x` before the nodes that the optimizer may remove, or looks through."""
+    *_, first = _unchanged(x)
+    return first
+
+
+def _unchanged(x: Result) -> Iterator[Result]:
+    """`x`, then the input of each such node in turn."""
+    for _ in range(_REACH):
+        yield x
+        operands = _operands(x) if x.op in _NEUTRAL or x.op in ("Cast", "Dropout", "Expand", "Identity") else []
+        if x.op in _NEUTRAL:
+            a, b = operands
+            operands = [a] if _is_neutral(b, x.op) else [b] if x.op in ("Add", "Mul") and _is_neutral(a, x.op) else []
+        if not operands:
+            return
+        x = operands[0]
+
+
+def _before_moves(x: Result, *more: str) -> Result:
+    while x.op in MOVES or x.op in more:
+        x = _behind(_operands(x)[0])
+    return x
+
+
+def _operands(y: Result) -> list[Result]:
+    return [x for x in y.inputs if x is not None]
+
+
+def _input(y: Result, index: int) -> Result | None:
+    inputs = y.inputs
+    return inputs[index] if index < len(inputs) else None
+
+
+def _rank(x: Result) -> int | None:
+    return None if x.type is None or x.type.shape is None else len(x.type.shape)
+
+
+def _number(x: Result) -> Any:
+    numbers = x.type and x.type.numbers
+    return numbers[0] if numbers and len(numbers) == 1 else None
+
+
+def _is_stored_number(x: Result) -> bool:
+    return x.stored and x.type is not None and x.type.shape is not None and set(x.type.shape) <= {1}
+
+
+def _is_neutral(x: Result, op: str) -> bool:
+    """A stored number whose value is not tracked may be neutral too."""
+    return _is_stored_number(x) and _number(x) in (None, _NEUTRAL[op])
+
+
+def _is_inverse(y: Result) -> bool:
+    return y.op == "Div" and _is_neutral(_operands(y)[0], "Div")
+
+
+def _grid(y: Result) -> list[Hashable]:
+    """What is known of the scale and the zero point."""
+    return [x.type if x.type and x.type.numbers else x.key for x in _operands(y)[1:]]
+
+
+def _is_per_tensor(y: Result) -> bool:
+    scale = _operands(y)[1].type
+    return scale is None or set(scale.shape or ()) <= {1}
+
+
+def _is_float(x: Result) -> bool:
+    return x.type is None or is_float(x.type.dtype)
+
+
+def _is_int8(x: Result) -> bool:
+    return x.type is not None and x.type.dtype.name == "int8"
