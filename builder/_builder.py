@@ -26,6 +26,7 @@ from builder._graph.collector import collector_paused
 from builder._graph.graph import Graph
 from builder._graph.journal import check_name
 from builder._graph.literals import lift, to_array, to_dtype
+from builder._graph.lock import reads_weights, writes_weights
 from builder._graph.reader import Reader
 from builder._graph.subgraphs import CONTROL_FLOW
 from builder._import.model import import_model
@@ -144,10 +145,12 @@ class Builder:
             branches.assign(graph, state, shapes.reshape_like(new, state))
             graph.journal.put(graph.assigned_by_user, state, None)
 
+    @reads_weights
     def get_weights(self) -> dict[str, Array]:
         """Copies of the current weights and state, by name."""
         return {name: array.copy() for name, array in self._graph.arrays.items()}
 
+    @writes_weights
     def set_weights(self, arrays: Mapping[str, ArrayLike], strict: bool = True) -> None:
         """Replaces weights and state from a dict, such as a PyTorch `state_dict`.
 
@@ -264,10 +267,12 @@ class Builder:
             return self._evaluator.run(values, {} if feeds is None else feeds, bool(training))
         return self.run([values], feeds, training)[0]
 
+    @reads_weights
     def to_onnx(self, outputs: Mapping[str, Value], opset: int | None = None) -> onnx.ModelProto:
         """A checked inference model of `outputs`, with only the inputs that they need."""
         return export(self._graph, outputs, opset)
 
+    @reads_weights
     def save(
         self,
         path: str | os.PathLike[str],

@@ -338,3 +338,15 @@ def test_a_data_file_that_stays_mapped_goes_with_a_later_save(mapped):
     del view
     save(3)
     assert (number_in(), files()) == (3, USUAL)
+
+
+def test_a_trainer_lets_go_of_frozen_weights_that_are_mapped(mapped):
+    save(1)
+    b = Builder.from_onnx("m.onnx")
+    trainer = Trainer(b.outputs["y"].mean(), optim.SGD(lr=1000), params="bias")
+    for loss in (301, 300):
+        assert trainer.step({"x": X}) == pytest.approx(loss)
+        b.get_weights()
+    b.save("m.onnx", b.outputs, external_data=True)
+    assert (mapped("m.onnx.data"), files()) == (False, USUAL)
+    assert trainer.step({"x": X}) == pytest.approx(299)

@@ -16,6 +16,7 @@ from builder._graph import branches
 from builder._graph.foreign import UNKNOWN
 from builder._graph.journal import Journal, Names
 from builder._graph.literals import lift_inputs
+from builder._graph.lock import WeightsLock
 from builder._graph.node import Frame, Node, StatisticsUpdate
 from builder._graph.origin import Origin, Phase, user_line, user_stacklevel
 from builder._value import Kind, Value
@@ -48,6 +49,7 @@ class Graph:
         self.params: dict[str, Value] = {}
         self.states: dict[str, Value] = {}
         self._arrays: dict[str, Array] = {}
+        self.lock = WeightsLock()
         self.recall: Callable[[], None] | None = None  # fetches the arrays from the trainer that has the latest
         self.stored: dict[Value, Value] = {}  # each state, to its value at the start of a step
         self.state_of: dict[Value, Value] = {}  # each value that a state takes, to the state
@@ -73,9 +75,13 @@ class Graph:
     def arrays(self) -> dict[str, Array]:
         """Those of the params and states. Replace one, and never write to it; copy one to keep it past a step."""
         if self.recall:
-            self.recall()
-            self.recall = None
+            self.lock.read(self._fetch_arrays)
         return self._arrays
+
+    def _fetch_arrays(self) -> None:
+        if recall := self.recall:
+            recall()
+            self.recall = None
 
     def emit(
         self, op: str, inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: int = 1, opset: int | None = None

@@ -11,6 +11,7 @@ import numpy as np
 from attrs import Factory, define, frozen
 
 from builder._runtime.session import Session, output_name
+from verify._files import map_of
 from verify._types import Array, DType
 
 Sides = tuple[bool, ...]  # for each bank, which of its copies is the current one
@@ -106,6 +107,13 @@ class Buffers:
             flat = np.concatenate([current(name).ravel() for name in region.arrays])
             self._memory(region, sides[region.bank]).update_inplace(flat)
         return bool(stale)
+
+    def unbind_mapped(self) -> None:
+        """Lets go of frozen arrays that view a mapped file, so that a save can close it. `upload` binds them again."""
+        for name in [name for name, array in self._frozen.items() if map_of(array) is not None]:
+            self._frozen[name] = np.empty(0, self._frozen[name].dtype)
+            for binding in self._bindings:
+                binding.bind_cpu_input(name, self._frozen[name])
 
     def _memory(self, region: Region, side: bool) -> Any:
         """Made at its first use, so that the second side can take the place of the arrays that were uploaded."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from builder._array.random import draw_key
 from builder._graph.graph import Graph
+from builder._graph.lock import reads_weights
 from builder._passes.fold import Folding
 from builder._runtime.feeds import Feeds, check_feeds
 from builder._runtime.session import Session
@@ -23,6 +24,7 @@ class Evaluator:
         self._sessions: dict[tuple[int, ...], Session] = {}
         self._keys = np.random.default_rng([graph.seed, 0])
 
+    @reads_weights
     def run(self, values: Sequence[Value], feeds: Feeds, training: bool) -> list[Array]:
         graph = self._graph
         values = [graph.read(value) for value in values]

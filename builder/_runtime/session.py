@@ -1,5 +1,6 @@
 """A graph, loaded into onnxruntime."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from builder._passes.convert import write
 from builder._value import Value
 from verify._types import Array
 
+_CPU = "CPUExecutionProvider"
 _NEWEST_LOADABLE = 28
 _SMALL = 2**16  # elements
 # The providers with memory of their own that can be addressed by offset. The others copy from the host's.
@@ -27,27 +29,61 @@ def session_options(threads: int | None) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures reach the user as exceptions
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads = threads or _default_threads()
     # Both would keep memory that the arena can hand out again: a second plan, and buffers held for their shape.
     options.enable_mem_pattern = options.enable_mem_reuse = False
     return options
+
+
+def allowed_cores() -> list[int]:
+    """The logical cores in the process's affinity mask."""
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _default_threads() -> int:
+    """With 0, onnxruntime pins a thread to each core of the machine, whatever the affinity mask."""
+    allowed = len(allowed_cores())
+    return 0 if allowed == os.cpu_count() else allowed
+
+
+def check_providers(providers: Sequence[Any] | str | None) -> list[Any]:
+    """onnxruntime's list of providers. It would pass over one that it lacks."""
+    import onnxruntime
+
+    listed = [providers] if isinstance(providers, str) else list(providers or [_CPU])
+    available = onnxruntime.get_available_providers()
+    if missing := [name for name in map(_name, listed) if name not in available]:
+        raise RunError(
+            f"The provider {missing[0]!r:.80} is not available. Choose among {available}, or install a build of "
+            "onnxruntime that has it."
+        )
+    return listed
+
+
+def _name(provider: Any) -> Any:
+    """A provider is a name, or a pair of a name and options."""
+    return provider[0] if isinstance(provider, tuple) else provider
 
 
 def open_session(model: onnx.ModelProto, options: Any, providers: Any, tuned: bool) -> Any:
     """What a tuned graph computes twice, it does so on purpose."""
     import onnxruntime
 
-    return onnxruntime.InferenceSession(
+    providers = providers or [_CPU]
+    session = onnxruntime.InferenceSession(
         model.SerializeToString(),
         options,
-        providers or ["CPUExecutionProvider"],
+        providers,
         enable_fallback=False,
         disabled_optimizers=["CommonSubexpressionElimination"] * tuned,
     )
+    if failed := [name for name in map(_name, providers) if name not in session.get_providers()]:
+        raise RunError(f"the provider {failed[0]!r} did not start. Install its drivers and libraries, or leave it out.")
+    return session
 
 
-def is_cpu(providers: Any) -> bool:
-    return not providers or "CPUExecutionProvider" in providers[0]  # a name, or a pair of a name and options
+def is_cpu(providers: Sequence[Any]) -> bool:
+    return bool(_name(providers[0]) == _CPU)
 
 
 def output_name(position: int) -> str:
@@ -71,9 +107,7 @@ class Session:
         self.weights = [value.name for value in written.inputs if value._kind != "input"]
         self._nodes = written.nodes
 
-        # With repeated indices, ScatterND's reductions lose updates on several threads.
-        races = any(node.op == "ScatterND" and node.attr("reduction") != "none" for node in self._nodes.values())
-        options = session_options(1 if races else threads)
+        options = session_options(threads)
         # A plan saves an allocation for each node, which counts only where all tensors are small.
         results = [y for node in self._nodes.values() for y in node.outputs]
         options.enable_mem_pattern = tuned and all(core.usual_count(y) <= _SMALL for y in results)
@@ -87,6 +121,10 @@ class Session:
             return list(self._session.run(None, arrays))
         except Exception as error:
             raise explained("run", error, self._nodes) from None
+
+    @property
+    def providers(self) -> list[str]:
+        return list(self._session.get_providers())
 
     @property
     def device(self) -> tuple[str, int]:

@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,7 @@ class Fit:
 
     def run(self, position: Position, progress: bool) -> History:
         total = self.data.length and self.epochs * self.data.length
-        self.runner.align()
+        self.state.graph.lock.write(self.runner.align)
         stopped, progress = False, progress and self.team.rank == 0
         if progress and position.epochs and self._is_over(position):
             note = f"The checkpoint's fit ended with epoch {position.epochs}. To start a new one, pass resume=False."
@@ -91,7 +90,7 @@ class Fit:
             while not stopped and not self._is_over(position):
                 position, stopped = self._epoch(position, show)
         if not stopped:
-            self.state.commit({}, position=None, resumes=False)
+            self.state.note(position=None, resumes=False)
         return History(position.history)
 
     def _epoch(self, position: Position, show: Show) -> tuple[Position, bool]:
@@ -102,20 +101,29 @@ class Fit:
             position = evolve(position, order=order)
         latest = "".join(f"  val_loss {loss:.4g}" for loss in position.history.get("val_loss", [])[-1:])
         for batch in self._in_step(self.data.epoch(position)):
-            loss = self.runner.step(batch, partial(self._advance, position, batch))
-            assert state.position
-            position = state.position
-            show(position.steps, f"{heading}  loss {loss:<9.4g}{latest}")
+            position, logs = self._step(position, batch)
+            show(position.steps, f"{heading}  loss {logs['loss']:<9.4g}{latest}")
             due = self.save_every is not None and position.steps % self.save_every == 0
-            if self._pause(position, self.on_step, position.steps, self._logs(loss, state.metrics), due):
+            if self._pause(position, self.on_step, position.steps, logs, due):
                 return position, True
 
         position = position.after_epoch(self._figures(position) | self._validate())
-        state.commit({}, position=position, resumes=False)
+        state.note(position=position, resumes=False)
         logs = {name: past[-1] for name, past in position.history.items()}
         show(position.steps, "  ".join([heading, *(f"{name} {mean:.4g}" for name, mean in logs.items())]))
         due = not self.save_every or self._is_over(position)
         return position, self._pause(position, self.on_epoch, position.epochs, logs, due)
+
+    def _step(self, position: Position, batch: Batch) -> tuple[Position, dict[str, float]]:
+        """The position after a step, and its figures. The state's own may by then be those of another thread's."""
+        results = []
+
+        def advance(loss: float, metrics: Mapping[str, Any]) -> Position:
+            results.append((self._advance(position, batch, loss, metrics), self._logs(loss, metrics)))
+            return results[0][0]
+
+        self.runner.step(batch, advance)
+        return results[0]
 
     def _advance(self, position: Position, batch: Batch, loss: float, metrics: Mapping[str, Any]) -> Position:
         # A checkpoint may lack the totals of the epoch's first batches.
@@ -159,7 +167,7 @@ class Fit:
 
         stop = any(self.team.gather("the callbacks of fit", asks_to_stop))
         if self.state.position is not position:  # the callback has taken steps of its own
-            self.state.commit({}, position=position)
+            self.state.note(position=position)
         if self.save and (save or stop):
             self.team.gather("the checkpoint of fit", self.save)
         return stop

@@ -1,15 +1,16 @@
 """`evaluate` and `predict`: batches of data through the model in inference mode."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice, zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from builder._array.random import draw_key
 from builder._errors import FeedError
 from builder._graph.graph import Graph
+from builder._graph.lock import reads_weights
 from builder._graph.walk import Live
 from builder._passes.fold import Folding
 from builder._runtime.feeds import Feeds, check_feeds
@@ -25,6 +26,8 @@ from builder._train.stream import Stream
 from builder._train.team import Alone
 from builder._value import Value
 from verify._types import Array
+
+T = TypeVar("T")
 
 _MOST_PAIRED_ROWS = 2**13
 
@@ -46,6 +49,7 @@ class Inference:
         self._plans: dict[str, Plan] = {}
         self._sessions: dict[tuple[int, ...], Session] = {}
 
+    @reads_weights
     def batches(self, data: Data, size: int | None, rows: Rows | None) -> Arrays | Stream:
         if (key := repr([rows, len(self._graph.inputs)])) not in self._layouts:
             known = self._graph.inputs | {value.name: value for value in self._inputs}
@@ -58,6 +62,10 @@ class Inference:
                 "Give fewer, or a list of batches to compare within each."
             )
         return batches
+
+    def at_one_step(self, data: Arrays | Stream, compute: Callable[[], T]) -> T:
+        """Keeps other threads from stepping between the batches. An iterable may itself wait for one of them."""
+        return self._graph.lock.read(compute) if isinstance(data, Arrays) else compute()
 
     def figures(self, data: Arrays | Stream, team: Alone) -> list[float]:
         """Each value, which is one number. The ranks of `team` take turns with the batches."""
@@ -100,6 +108,7 @@ class Inference:
     def _figures(self) -> Figures:
         return Figures({str(index): value for index, value in enumerate(self._outputs)}, self._load)
 
+    @reads_weights
     def _plan(self, data: Arrays | Stream) -> Plan | None:
         """None if the batches cannot be taken for parts of one large batch."""
         if not data.axes or (isinstance(data, Stream) and data.guessed):
@@ -149,6 +158,7 @@ class Inference:
         turns = chain.from_iterable(zip_longest(*team.gather("the validation of fit", own)))
         return [(rows, list(map(np.array, lists))) for rows, lists in filter(None, turns)]
 
+    @reads_weights
     def _run(self, values: Sequence[Value], feeds: Feeds, given: Mapping[str, Array] = {}) -> list[Array]:
         if not values:
             return []

@@ -29,12 +29,16 @@ def can_reside(step: Step) -> bool:
 class ResidentRunner(Runner):
     """A step that is not finite is repeated by the plain runner, which then succeeds or says why it cannot."""
 
-    def step(self, batch: Batch | Feeds, advance: Advance | None = None) -> float:
+    def _apply(self, batch: Batch | Feeds, advance: Advance | None) -> float:
         state = self._state
         feeds = self._checked_quickly(batch.feeds() if isinstance(batch, Batch) else batch)
-        if state.graph.recall is not self._recall:
-            self._take_arrays()
-        results = self._buffers.run(feeds, state.sides)
+        try:
+            self._running = True
+            if state.graph.recall is not self._recall:
+                self._take_arrays()
+            results = self._buffers.run(feeds, state.sides)
+        finally:
+            self._running = False
         loss = float(self._loss)
         if not math.isfinite(sum(map(float, self._probes), loss)):
             return self._step_plainly(batch, advance)
@@ -43,7 +47,7 @@ class ResidentRunner(Runner):
         sides = not state.sides[0], *map(bool.__xor__, state.sides[1:], map(bool, self._flags))
         if int(self._count) % subnormals.PERIOD == 0:
             subnormals.clear(self._buffers.views(set(subnormals.clearable(self._step)), sides))
-        state.note(sides=sides, metrics=metrics, position=position, resumes=False)
+        state.leave_with(self._recall, sides=sides, metrics=metrics, position=position, resumes=False)
         return loss
 
     def _prepare(self, load: Load) -> list[Value]:
@@ -53,7 +57,7 @@ class ResidentRunner(Runner):
         self._probes = [np.zeros((), probe.dtype) for probe in packed.probes]
         self._flags = [np.zeros(flag.shape or (), bool) for flag in packed.flags]
         self._signature: object = None
-        self._recall = self._return_arrays
+        self._recall, self._running = self._hand_back, False
         self._state.sides = (False,) * (1 + len(packed.flags))
         self._open(self._step.cotangents(packed.outputs))
         return [leaf for leaf in Live(packed.outputs).leaves if leaf._kind == "input"]  # tuning may drop some
@@ -69,7 +73,7 @@ class ResidentRunner(Runner):
         return self._plain_session(self._load)
 
     def _step_plainly(self, batch: Batch | Feeds, advance: Advance | None) -> float:
-        loss = super().step(batch, advance)
+        loss = super()._apply(batch, advance)
         if self._hopes:  # this model needs its masks to stop NaNs, and would take every step twice
             self._open(set())
         return loss
@@ -91,6 +95,11 @@ class ResidentRunner(Runner):
         if self._buffers.upload(state.__getitem__, state.sides):
             self._return_arrays()  # which frees the ones that were copied
         state.graph.recall = self._recall
+
+    def _hand_back(self) -> None:
+        self._return_arrays()
+        if not self._running:  # or a signal handler has interrupted a step, which needs them
+            self._buffers.unbind_mapped()
 
     def _return_arrays(self) -> None:
         self._state.receive(self._buffers.download(self._state.sides))

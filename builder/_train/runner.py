@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,14 @@ class Runner:
 
     def __init__(self, step: Step, state: State, load: Load) -> None:
         self._step, self._state = step, state
-        self.inputs = self._prepare(load)
+        self.providers: list[str] = []
+        self.inputs = self._prepare(partial(self._noting_providers, load))
 
     def step(self, batch: Batch | Feeds, advance: Advance | None = None) -> float:
         """Runs a step, and makes its results the state. The position that `advance` gives is set with them."""
+        return self._state.graph.lock.write(lambda: self._apply(batch, advance))
+
+    def _apply(self, batch: Batch | Feeds, advance: Advance | None) -> float:
         outcome = self._compute(batch)
         position = advance(outcome.loss, outcome.metrics) if advance else None
         self._state.commit(outcome.after, metrics=outcome.metrics, position=position, resumes=False)
@@ -50,6 +55,11 @@ class Runner:
 
     def align(self) -> None:
         """Gives every rank the arrays of rank 0, where something other than a step has set them."""
+
+    def _noting_providers(self, load: Load, *args: Any, **options: Any) -> Session:
+        session = load(*args, **options)
+        self.providers = session.providers
+        return session
 
     def _prepare(self, load: Load) -> list[Value]:
         """Loads the sessions, and gives the inputs that they need."""

@@ -1,7 +1,7 @@
 """Everything that training changes, and the one way to change it."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from builder._graph.graph import Graph
@@ -43,6 +43,10 @@ class State:
     def note(self, **attributes: object) -> None:
         """Replaces attributes, all or none."""
         vars(self).update(attributes)
+
+    def leave_with(self, recall: Callable[[], None], **attributes: object) -> None:
+        """Replaces attributes, and says that `recall` has the latest arrays, though a signal handler fetched some."""
+        list(map(operator.ior, (vars(self.graph), vars(self)), ({"recall": recall}, attributes)))
 
     def receive(self, arrays: Mapping[str, Array]) -> None:
         """Takes the current arrays back from the runner."""

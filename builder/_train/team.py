@@ -6,7 +6,6 @@ in another call gives the others an error, where bare MPI would leave them waiti
 
 import atexit
 import json
-import os
 import sys
 import weakref
 import zlib
@@ -20,6 +19,7 @@ import numpy as np
 
 from builder import _errors
 from builder._errors import BuildError, RunError
+from builder._runtime.session import allowed_cores
 from builder._train.tensor_files import as_bytes
 from verify._types import Array
 
@@ -55,7 +55,7 @@ class Team(Alone):
 
         self._comm = comm.Dup()  # so that our messages never meet the user's
         self.rank, self.size = comm.rank, comm.size
-        places = self.gather("a new team", lambda: [MPI.Get_processor_name(), _cores()])
+        places = self.gather("a new team", lambda: [MPI.Get_processor_name(), allowed_cores()])
         machine = places[self.rank][0]
         self._sharers = Counter(core for name, cores in places if name == machine for core in cores)
         self._agreed: dict[Hashable, weakref.ref[Array]] = {}
@@ -66,7 +66,7 @@ class Team(Alone):
     @property
     def threads(self) -> int:
         """Ranks that may use the same core split it. The affinity mask may have changed since the team was made."""
-        return max(1, int(sum(Fraction(1, self._sharers[core] or self.size) for core in _cores())))
+        return max(1, int(sum(Fraction(1, self._sharers[core] or self.size) for core in allowed_cores())))
 
     def gather(self, what: str, produce: Callable[[], T]) -> list[T]:
         return [json.loads(data) for data in self.gather_bytes(what, lambda: json.dumps(produce()).encode())]
@@ -175,10 +175,6 @@ def team_of(comm: Any) -> Alone:
 @cache
 def _keyval(mpi: Any) -> Any:
     return mpi.Comm.Create_keyval()
-
-
-def _cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def _parts(vector: Array, most_bytes: int) -> list[Array]:

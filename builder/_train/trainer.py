@@ -10,8 +10,9 @@ from builder._array import core
 from builder._errors import BuildError
 from builder._export import checked_model, export, read_named
 from builder._graph.collector import collector_paused
+from builder._graph.lock import reads_weights, writes_weights
 from builder._runtime.feeds import Feeds, check_arrays
-from builder._runtime.session import Session, is_cpu
+from builder._runtime.session import Session, check_providers, is_cpu
 from builder._train import checkpoint as checkpoints
 from builder._train.batches import check_count
 from builder._train.data import Data, batches_of, is_table
@@ -76,6 +77,7 @@ class Trainer:
             raise BuildError("The history of `fit` keeps the name 'loss' for the loss. Rename that metric.")
         if threads is not None:
             check_count("threads", threads, least=1)
+        providers = check_providers(providers)
         self._recipe = Recipe(optimizer, schedule, clip_norm, accumulate)
         self._team = team = team_of(comm)
         self._load = partial(Session, threads=threads or team.threads, providers=providers)
@@ -99,6 +101,11 @@ class Trainer:
     def metrics(self) -> dict[str, Any]:
         """The metrics of the latest step. Scalars are Python numbers."""
         return {name: value for name, value in self._state.metrics.items() if name in self._metrics}
+
+    @property
+    def providers(self) -> list[str]:
+        """The providers that the step runs on. onnxruntime gives each node to the first of them that has a kernel."""
+        return list(self._runner.providers)
 
     def step(self, feeds: Feeds) -> float:
         """One update. Gives the loss before it, and sets `metrics`. If it fails, nothing changes."""
@@ -164,7 +171,8 @@ class Trainer:
         """The loss and each scalar metric of `data` as a whole, in inference mode. `rows` is as for `fit`."""
         inference = self._evaluation()
         batches = inference.batches(data, batch_size, self._rows if rows is None else rows)
-        return dict(zip(self._figures.values, inference.figures(batches, Alone()), strict=True))
+        figures = inference.at_one_step(batches, lambda: inference.figures(batches, Alone()))
+        return dict(zip(self._figures.values, figures, strict=True))
 
     @overload
     def predict(
@@ -187,38 +195,47 @@ class Trainer:
         if not values:
             return []
         inference = self._inference([self._graph.read(value) for value in values])
-        return inference.rows(inference.batches(data, batch_size, self._rows if rows is None else rows))
+        batches = inference.batches(data, batch_size, self._rows if rows is None else rows)
+        return inference.at_one_step(batches, lambda: inference.rows(batches))
 
+    @reads_weights
     def profile(self, feeds: Feeds, runs: int = 5) -> Profile:
         """The time of a step by layer and by source line, as the median of `runs`. Changes nothing."""
         check_count("runs", runs, least=1)
         return self._profile(self._step, self._state, feeds, runs)
 
+    @reads_weights
     def state(self) -> dict[str, Array]:
         """Copies of what a step changes: weights, assigned state, and under `optim.` the optimizer's own."""
         return {name: self._state[name].copy() for name in self._step.after}
 
+    @writes_weights
     def load_state(self, arrays: Feeds, *, strict: bool = True) -> None:
         """Replaces everything that `state()` gives. With `strict=False`, names may be missing or unknown."""
         self._state.commit(check_arrays(arrays, {name: self._state[name] for name in self._step.after}, strict))
 
+    @reads_weights
     def save_checkpoint(self, path: Path) -> None:
         """Writes the builder's weights, the optimizer's state and the place in an unfinished `fit` to one file."""
         if self._team.rank == 0:
             checkpoints.save(path, self._step, self._state)
 
+    @writes_weights
     def load_checkpoint(self, path: Path, *, missing_ok: bool = False) -> None:
         """Restores what `save_checkpoint` wrote. A file that does not fit is refused, and nothing changes."""
         checkpoints.restore(path, missing_ok, self._step, self._state, self._team)
 
+    @writes_weights
     def load_weights(self, path: Path, *, strict: bool = True) -> None:
         """Sets the builder's weights by name from a safetensors file: a checkpoint, or one of PyTorch's."""
         self._state.commit(checkpoints.load_weights(path, self._graph.arrays, strict))
 
+    @reads_weights
     def export(self, outputs: Mapping[str, Value], opset: int | None = None) -> onnx.ModelProto:
         """The inference model of `outputs`, with the trained weights."""
         return export(self._graph, outputs, opset)
 
+    @reads_weights
     def step_model(self, opset: int | None = None) -> onnx.ModelProto:
         """The step as a standard model, from the feeds and `state()` to `loss`, `metric.*` and `next.*`."""
         step = self._step
@@ -231,6 +248,7 @@ class Trainer:
         loss, *metrics = self._figures.values.values()
         return self._inference([loss], metrics)
 
+    @reads_weights
     def _inference(self, values: Sequence[Value], others: Sequence[Value] = ()) -> Inference:
         key = len(values), *(value._serial for value in (*values, *others))
         if key not in self._inferences:
