@@ -3,7 +3,7 @@ PORT ?= 8000
 BIN := .venv/bin
 NPM_PACKAGES := examples/browser/node_modules/.package-lock.json
 
-.PHONY: demo finetune browser browser-packages bench test lint generate
+.PHONY: demo finetune browser browser-packages bench pytorch test lint generate
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,9 @@ bench: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"
 	$(BIN)/python -m compileall -q builder verify
 	for script in steps/speed steps/branches steps/fresh building; do $(BIN)/python benchmarks/$$script.py || exit; done
+
+pytorch: .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0 onnxscript
 
 test: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8

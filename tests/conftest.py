@@ -14,6 +14,15 @@ settings.register_profile("thorough", max_examples=1000, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_sessionfinish(session):
+    """With REQUIRE_TORCH set, as in CI, a comparison with PyTorch that was skipped fails the run."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    skipped = [report.nodeid for report in reporter.stats.get("skipped", []) if "torch" in str(report.longrepr).lower()]
+    if skipped and os.environ.get("REQUIRE_TORCH"):
+        reporter.write_line(f"\nREQUIRE_TORCH is set, but these were skipped: {skipped}", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.fixture
 def b():
     return Builder()
