@@ -120,3 +120,18 @@ def test_attention_scores_beyond_the_range_of_float16(b):
     for found, expected in zip(ReferenceEvaluator(model).run(None, {"x": x}), [x, np.eye(3)[None]], strict=True):
         assert_array_equal(found, expected)
         assert found.dtype == np.float16
+
+
+@pytest.mark.parametrize("opset", [9, 13, 21])
+def test_mean_and_variance_of_equal_and_of_large_numbers(opset):
+    b, at = Builder(opset), np.float32([[2, 2], [9999, 10001]])
+    y = b.op.MeanVarianceNormalization(b.input("x", "float32", at.shape), axes=[1])
+    for results in at_each_opset(b, {"y": y}, {"x": at}, [7, 13, 21]):
+        assert_allclose(results["y"], [[0, 0], [-1, 1]], rtol=1e-6)
+
+
+def test_a_global_max_pool_keeps_a_nan(b):
+    at = np.float32([[[1, NAN, 2], [1, 3, -INF]]])
+    y = b.op.GlobalMaxPool(b.input("x", "float32", at.shape))
+    for results in at_each_opset(b, {"y": y}, {"x": at}, [9, 21]):
+        assert_array_equal(results["y"], at.max(2, keepdims=True))

@@ -20,7 +20,7 @@ _KERNEL_OPSETS = 23, 24
 _MASKED_SCORES = 2  # as a qk_matmul_output_mode
 
 
-@workaround("Attention")
+@workaround("Attention", if_imported=False)
 def _attention(node: Node) -> Rewritten:
     if node.y._graph.opset not in _KERNEL_OPSETS or node.x.dtype not in (np.float16, np.float32):
         return None

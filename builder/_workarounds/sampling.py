@@ -9,7 +9,7 @@ from verify._types import is_float
 _OUTSIDE = 16  # every tap of this position lies beyond the edge, even that of a single pixel
 
 
-@workaround("GridSample")
+@workaround("GridSample", if_imported=False)
 def _grid_sample(node: Node) -> Rewritten:
     """As in PyTorch, a position that is not finite gives NaN where it would have weights, and else lies outside."""
     x, grid = node.operands
