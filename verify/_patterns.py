@@ -36,6 +36,8 @@ class Result(Protocol):
     @property
     def stored(self) -> bool: ...
     @property
+    def may_be_output(self) -> bool: ...
+    @property
     def op(self) -> str: ...
     @property
     def attrs(self) -> Mapping[str, Any]: ...
@@ -50,8 +52,11 @@ def transposed_matrix_by_vector(y: Result) -> bool:
 
 
 def transposed_resize(y: Result) -> bool:
-    """The Transpose moves behind the Resize, which then fails if it is cubic or has `axes`."""
-    return (y.attrs.get("mode") == "cubic" or "axes" in y.attrs) and _may_be_transposed(_operands(y)[0])
+    """The Transpose moves behind the Resize. That fails if it is cubic, has `axes`, or now interpolates channels."""
+    x, mode = _operands(y)[0], y.attrs.get("mode")
+    if mode == "cubic" or "axes" in y.attrs:
+        return _may_be_transposed(x)
+    return mode == "linear" and _may_be_transposed(x, but=(0, 3, 1, 2))
 
 
 def transposed_pad_with_axes(y: Result) -> bool:
@@ -146,9 +151,12 @@ def spreading_quantization(y: Result) -> bool:
 
 
 def quantized_move(y: Result) -> bool:
-    """A QuantizeLinear is copied to before the move, and rounds the value there for all who read it as an output."""
-    x = _behind(_operands(y)[0])
-    return x.op in MOVES and _before_moves(x).op not in ("", "DequantizeLinear")
+    """A QuantizeLinear is copied to before the moves, and rounds a value there that is an output too."""
+    x, rounded = _behind(_operands(y)[0]), list[Result]()
+    while x.op in MOVES:
+        rounded += _unchanged(_operands(x)[0])
+        x = rounded[-1]
+    return x.op != "DequantizeLinear" and any(value.op and value.may_be_output for value in rounded)
 
 
 def _is_usual_variance(mean: Result, power: Result) -> bool:
@@ -161,13 +169,16 @@ def _is_usual_variance(mean: Result, power: Result) -> bool:
     listed = _input(mean, 1)
     axes = (listed.type and listed.type.numbers) if listed else mean.attrs.get("axes")
     has_rows = _rank(base) is None or 0 < len(axes or ()) < (_rank(base) or 0)
-    return _number(exponent) == 2 and mean.attrs.get("keepdims", 1) and has_rows and _is_float(_behind(base))
+    floats = all(map(_is_float, _unchanged(base)))
+    return _number(exponent) == 2 and mean.attrs.get("keepdims", 1) and has_rows and floats
 
 
-def _may_be_transposed(x: Result) -> bool:
-    """The optimizer pushes a Transpose through most ops."""
-    nodes = _upstream(x, lambda y: y.op not in _FIXES_AXES)
-    return any(y.op in ("Transpose", CALL) or count == _REACH for count, y in enumerate(nodes))
+def _may_be_transposed(x: Result, but: Sequence[int] | None = None) -> bool:
+    """The optimizer pushes a Transpose through most ops. One in the order `but` does not count."""
+    for count, y in enumerate(_upstream(x, lambda y: y.op not in _FIXES_AXES)):
+        if (y.op == "Transpose" and tuple(y.attrs.get("perm", ())) != but) or y.op == CALL or count == _REACH:
+            return True
+    return False
 
 
 def _upstream(x: Result, passes: Callable[[Result], bool]) -> Iterator[Result]:

@@ -16,6 +16,8 @@ from verify._types import Type, is_float
 class Result:
     """A value as `verify`'s patterns see it, and as it will be written: with no Identity that restates its type."""
 
+    may_be_output = True  # a node does not know its readers
+
     def __init__(self, value: Value) -> None:
         self.type: Type | None = value._type
         while value._node and value._node.op == "Identity":

@@ -110,6 +110,11 @@ MODELS = [
         "several threads",
         main('y = ScatterND <reduction = "add"> (x, i, x)', extra="<int64[2, 1] i = {0, 0}>"),
     ),
+    (
+        "runtime.quantized_output",
+        "round an output",
+        main("t = Neg (x) u = Transpose (t) y = QuantizeLinear (u, s)", "t, y", "<float s = {0.5}>"),
+    ),
     ("op.experimental", "ImageScaler", main("y = ImageScaler (x)")),
     ("op.attribute_repeated", "axis", main("y = Softmax <axis = 0, axis = 0> (x)")),
     ("op.attribute_type", "alpha is 1, of the type INT", main("y = Elu <alpha = 1> (x)")),

@@ -25,6 +25,13 @@ FAULTS = [
         y = Transpose<perm = [0, 2, 3, 1]>(r) }""",
     ),
     (
+        "transposed_resize",
+        [2, 2, 3, 4],
+        """<float[4] n = {1, 1, 2, 2}> {
+        t = Transpose<perm = [0, 2, 3, 1]>(x)  r = Resize<mode = "linear">(t, , n)
+        y = Transpose<perm = [0, 3, 1, 2]>(r) }""",
+    ),
+    (
         "transposed_pad",
         [2, 3],
         "<int64[2] p = {1, 0}, int64[1] a = {0}> { t = Transpose(x)  u = Pad(t, p, , a)  y = Transpose(u) }",

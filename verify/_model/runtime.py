@@ -48,7 +48,8 @@ _fault(
     "transposed_resize",
     ["Resize"],
     patterns.transposed_resize,
-    "The input of a Resize that is cubic or has `axes` does not come from a Transpose.",
+    "The input of a Resize that interpolates or has `axes` does not come from a Transpose, unless it is linear and "
+    "that brings the channels first.",
     "onnxruntime's optimizer can move the Transpose behind this Resize, which then fails.",
     11,
 )
@@ -127,5 +128,13 @@ _fault(
     patterns.spreading_quantization,
     "The input is neither freshly quantized, nor a product of quantized data by float weights.",
     "onnxruntime's optimizer can merge this quantization with the one before it, or apply one to the weights between.",
+    10,
+)
+_fault(
+    "quantized_output",
+    ["QuantizeLinear"],
+    patterns.quantized_move,
+    "The input is no Transpose, Reshape or the like of an output of the graph.",
+    "onnxruntime's optimizer can copy this quantization to before the nodes that move its input, and round an output.",
     10,
 )

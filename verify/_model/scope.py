@@ -31,6 +31,7 @@ class Known:
     op: str = ""
     attrs: Mapping[str, Any] = Factory(dict)
     inputs: Sequence[Known | None] = field(default=(), repr=False)
+    may_be_output: bool = False
     key: Hashable = Factory(object)  # the same for all that is known of one value
 
     @property

@@ -43,7 +43,7 @@ _STRUCTURAL = re.compile(
 def walk_graph(scope: Scope, graph: GraphProto, inputs: Sequence[Known]) -> Types:
     """Checks a graph whose inputs are `inputs`, and gives the types of its outputs."""
     names.define_inputs(scope, graph, inputs)
-    _walk_nodes(scope, graph.node, {info.name: info for info in graph.value_info})
+    _walk_nodes(scope, graph.node, {info.name: info for info in graph.value_info}, {y.name for y in graph.output})
     types = []
     for info in graph.output:
         path = scope.place("output", info.name)
@@ -75,7 +75,7 @@ def walk_function(
         known = evolve(inputs[index], literal=False) if index < len(inputs) else OMITTED
         names.define(scope, scope.place("input", name), name, known)
     # A function's value_info is often that of one call only.
-    _walk_nodes(scope, function.node, {})
+    _walk_nodes(scope, function.node, {}, set())
     return [names.read_output(scope, scope.place("output", name), name).type for name in function.output]
 
 
@@ -143,7 +143,9 @@ def _unreached(scope: Scope) -> list[Note]:
     return scope.notes
 
 
-def _walk_nodes(scope: Scope, protos: Sequence[NodeProto], declared: Mapping[str, ValueInfoProto]) -> None:
+def _walk_nodes(
+    scope: Scope, protos: Sequence[NodeProto], declared: Mapping[str, ValueInfoProto], outputs: set[str]
+) -> None:
     nodes = list(protos)
     paths = node_paths(scope, nodes)
     scope.coming = {name for node in nodes for name in node.output}
@@ -154,7 +156,7 @@ def _walk_nodes(scope: Scope, protos: Sequence[NodeProto], declared: Mapping[str
         literal = node.op_type == "Constant" and not any(a.ref_attr_name for a in node.attribute)
         for name, type_ in zip_longest(node.output, types[: len(node.output)]):
             if name:
-                known = Known(bounded(type_), literal, doubts=doubts)
+                known = Known(bounded(type_), literal, doubts=doubts, may_be_output=name in outputs)
                 if attrs is not None and name == node.output[0] and node.op_type != "Constant":
                     operands = [None if x.omitted else x for x in inputs]
                     known = evolve(known, op=node.op_type, attrs=attrs, inputs=operands)
