@@ -24,6 +24,7 @@ _ARITHMETIC = frozenset(["Add", "Cast", "Div", "Identity", "Mul", "Neg", "Pow", 
 _GATES = frozenset(["Erf", "Sigmoid", "Sqrt", "Tanh"])
 _FIXES_AXES = frozenset(["Conv", "ConvTranspose", "Einsum", "Flatten", "Gemm", "MatMul", "Shape", "Size"])
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_MAY_VANISH = frozenset([*_NEUTRAL, "Cast", "Dropout", "Expand", "Identity"])
 
 
 class Result(Protocol):
@@ -88,7 +89,8 @@ def racing_scatter(y: Result) -> bool:
 def product_by_an_inverse(y: Result) -> bool:
     """`a * (1 / b)` becomes `a / b`, and loses `a` if the node that makes it is removed in the same pass."""
     a, b = _operands(y)
-    return any(_is_inverse(_behind(one)) and _behind(other).key != other.key for one, other in ((a, b), (b, a)))
+    first, second = _behind(a), _behind(b)
+    return (second is not b and _is_inverse(first)) or (first is not a and _is_inverse(second))
 
 
 def false_layer_normalization(y: Result) -> bool:
@@ -194,15 +196,14 @@ def _upstream(x: Result, passes: Callable[[Result], bool]) -> Iterator[Result]:
 
 def _behind(x: Result) -> Result:
     """`x` before the nodes that the optimizer may remove, or looks through."""
-    *_, first = _unchanged(x)
-    return first
+    return list(_unchanged(x))[-1] if x.op in _MAY_VANISH else x
 
 
 def _unchanged(x: Result) -> Iterator[Result]:
     """`x`, then the input of each such node in turn."""
     for _ in range(_REACH):
         yield x
-        operands = _operands(x) if x.op in _NEUTRAL or x.op in ("Cast", "Dropout", "Expand", "Identity") else []
+        operands = _operands(x) if x.op in _MAY_VANISH else []
         if x.op in _NEUTRAL:
             a, b = operands
             operands = [a] if _is_neutral(b, x.op) else [b] if x.op in ("Add", "Mul") and _is_neutral(a, x.op) else []

@@ -84,7 +84,9 @@ class _Conversion(Copy):
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         try:
-            return (seeded if self._exporting else keyed)(node) or self._work_around(node) or self._convert(node)
+            if is_draw(node) and (drawn := (seeded if self._exporting else keyed)(node)):
+                return drawn
+            return (node.op in WORKAROUNDS and self._work_around(node)) or self._convert(node)
         except (Inexact, BuildError) as error:
             reason = str(error)
         except VerifyError as error:
@@ -113,7 +115,7 @@ class _Conversion(Copy):
         return {frame for node in draws for frame in node.frame.chain}
 
     def _work_around(self, node: Node) -> Rewritten:
-        for workaround in WORKAROUNDS.get(node.op, ()):
+        for workaround in WORKAROUNDS[node.op]:
             if workaround in self._applying or node.foreign or self.graph.opset < OLDEST_LOADABLE:
                 continue
             if self._exporting and not self._suits_export(workaround, self._copying[-1]):

@@ -42,7 +42,8 @@ class ResidentRunner(Runner):
         loss = float(self._loss)
         if not math.isfinite(sum(map(float, self._probes), loss)):
             return self._step_plainly(batch, advance)
-        metrics = dict(zip(self._step.metrics, map(plain, results), strict=True))
+        arrays = iter(results)
+        metrics = {name: plain(next(arrays) if bound is None else bound) for name, bound in self._metrics.items()}
         position = advance(loss, metrics) if advance else None
         sides = not state.sides[0], *map(bool.__xor__, state.sides[1:], map(bool, self._flags))
         if int(self._count) % subnormals.PERIOD == 0:
@@ -56,6 +57,10 @@ class ResidentRunner(Runner):
         self._loss, self._count = np.zeros((), self._step.loss.dtype), np.zeros((), np.int64)
         self._probes = [np.zeros((), probe.dtype) for probe in packed.probes]
         self._flags = [np.zeros(flag.shape or (), bool) for flag in packed.flags]
+        # Scalars are written to arrays that stay bound, which saves a tenth of a small model's step for each.
+        self._metrics = {
+            name: np.zeros((), y.dtype) if y.shape == () else None for name, y in self._step.metrics.items()
+        }
         self._signature: object = None
         self._recall, self._running = self._hand_back, False
         self._state.sides = (False,) * (1 + len(packed.flags))
@@ -64,9 +69,10 @@ class ResidentRunner(Runner):
 
     def _open(self, cotangents: set[Value]) -> None:
         session, self._hopes = load_tuned(self._load, self._step.graph, self._packed.outputs, cotangents)
-        scalars = dict(enumerate([self._loss, self._count, *self._probes, *self._flags]))
-        metrics = range(len(scalars), len(scalars) + len(self._step.metrics))
-        self._buffers = Buffers(session, self._packed.regions, scalars, metrics)
+        outputs = [self._loss, self._count, *self._probes, *self._flags, *self._metrics.values()]
+        scalars = {position: array for position, array in enumerate(outputs) if array is not None}
+        others = [position for position, array in enumerate(outputs) if array is None]
+        self._buffers = Buffers(session, self._packed.regions, scalars, others)
 
     @cached_property
     def _session(self) -> Session:  # type: ignore[override]

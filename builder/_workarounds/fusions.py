@@ -2,6 +2,7 @@
 
 from builder._graph.node import Node
 from builder._opsets.steps import Rewritten
+from builder._value import Value
 from builder._workarounds.common import Result, opaque, with_opaque_input
 from builder._workarounds.registry import again, workaround
 from verify import _patterns as patterns
@@ -26,7 +27,14 @@ def _no_quotient(node: Node) -> Rewritten:
 
 @workaround("Add", "Sub", "Mul", "Div", "Pow")
 def _equal_ranks(node: Node) -> Rewritten:
-    if not patterns.adds_axes(Result(node.y)):
+    a, b = node.inputs
+    if not (_has_only_ones(a) or _has_only_ones(b)) or not patterns.adds_axes(Result(node.y)):
         return None
     rank = node.y.ndim
     return again(node, [x if x.ndim == rank else x.unsqueeze(list(range(rank - x.ndim))) for x in node.operands])
+
+
+def _has_only_ones(x: Value | None) -> bool:
+    """Whether it has axes, all of size 1. That rules out most nodes quickly."""
+    shape = None if x is None else x._type.shape
+    return bool(shape) and shape == (1,) * len(shape or ())
