@@ -32,6 +32,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 generate: .venv/installed
 	for script in scripts/generate_*.py; do $(BIN)/python $$script || exit; done

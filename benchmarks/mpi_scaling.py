@@ -61,7 +61,7 @@ for name, model, rows in [("CNN", cnn, 64), ("CNN", cnn, 256), ("MLP", mlp, 128)
         wait_asleep()
         teams.append(seconds_per_step(shared, feeds, steps))
     if COMM.rank == 0:
-        ratios = [single / team for single, team in zip(singles, teams, strict=True)]
+        ratios = [single / group for single, group in zip(singles, teams, strict=True)]
         times = " | ".join(f"{statistics.median(found) * 1e3:.1f}" for found in (singles, teams))
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"| {name}, batch {rows} | {times} | {spread} |", flush=True)

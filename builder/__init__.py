@@ -1,13 +1,16 @@
 """Build, differentiate and train ONNX graphs."""
 
-from builder._value import Value  # isort: skip  (first, because it and the array operations import each other)
+from builder._ir.value import Value  # isort: skip  (first, because it and the array operations import each other)
 
 import importlib as _importlib
 import typing as _typing
 
-from builder._builder import Builder
-from builder._conditional import Conditional
-from builder._errors import (
+from builder._api.builder import Builder
+from builder._api.conditional import Conditional
+from builder._api.loop import Loop
+from builder._ir.public_nodes import Node
+from builder._models.transforms import convert, simplify, vjp
+from builder._util.errors import (
     BuildError,
     CheckpointError,
     ConversionError,
@@ -16,9 +19,6 @@ from builder._errors import (
     NonFiniteError,
     RunError,
 )
-from builder._loop import Loop
-from builder._models import convert, simplify, vjp
-from builder._nodes import Node
 
 # What building and exporting do not need is imported at its first use.
 _LATER = {

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from builder._autodiff.registry import INPUT_RULES, JOINT_RULES, REFUSED, REMARKS, ZERO
-from builder._decompositions.registry import DECOMPOSITIONS
-from builder._graph.subgraphs import CONTROL_FLOW
-from builder._opsets.steps import NEWEST_REVIEWED
+from builder._onnx.subgraphs import CONTROL_FLOW
+from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, REMARKS, ZERO
+from builder._ops.versions import NEWEST_REVIEWED
 from verify._schemas import NEWEST_OPSET, find_schema, op_names
 
 TARGET = Path(__file__).parents[1] / "docs/gradient-table.md"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from verify._schemas import NEWEST_OPSET, Schema, find_schema, op_names
 
-TARGET = Path(__file__).parents[1] / "builder/_op.pyi"
+TARGET = Path(__file__).parents[1] / "builder/_api/op.pyi"
 WIDTH = 120
 
 HEAD = """\
@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, SparseTensorProto, TensorProto, TypeProto
 
-from builder._builder import Builder
-from builder._value import Operand, Value
+from builder._api.builder import Builder
+from builder._ir.value import Operand, Value
 
 _Input: TypeAlias = Operand | Sequence[Any]
 _Int: TypeAlias = SupportsIndex | np.bool_

@@ -32,7 +32,7 @@ def at_most(a: Size, b: Size) -> bool:
     return (isinstance(a, int) and a <= 0 and never_negative(b)) or never_negative(b - a)
 
 
-def is_modest(size: Size) -> bool:
+def is_trackable(size: Size) -> bool:
     """Whether a size fits in int64 and is worth following. A chain of products would grow without bound."""
     if isinstance(size, int):
         return -(2**63) <= size < 2**63

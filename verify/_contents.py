@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from verify._bounds import at_most, is_modest, measured, never_negative, slice_range, smaller
+from verify._bounds import at_most, is_trackable, measured, never_negative, slice_range, smaller
 from verify._site import Site
 from verify._sizes import Size, Symbolic, exact_quotient, product
 from verify._types import MOST_CONTENTS, Array, DType, Type
@@ -63,7 +63,7 @@ def _small(type_: Type, most: int = _MOST_COMPUTED) -> tuple[int, ...] | None:
 def _stored(element: Any, dtype: DType) -> Any:
     """An element as `dtype` holds it, or None where the run might round or wrap it."""
     if isinstance(element, Symbolic):
-        return element if dtype.kind == "i" and is_modest(element) else None
+        return element if dtype.kind == "i" and is_trackable(element) else None
     if element is None:
         return None
     if dtype.kind == "b":
@@ -161,7 +161,7 @@ def _arithmetic(compute: Callable[[Size, Size], Size]) -> Callable[..., Any]:
 
     def apply(a: Size, b: Size) -> Size | None:
         result = compute(a, b)
-        if not is_modest(result):
+        if not is_trackable(result):
             return None
         return measured(result) if never_negative(a) and never_negative(b) else result
 

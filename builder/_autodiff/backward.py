@@ -5,24 +5,23 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from attrs import evolve
 
-from builder._array import core
-from builder._autodiff import rules  # noqa: F401  (they fill the registry)
-from builder._autodiff.broadcast import sum_to
 from builder._autodiff.custom import apply_rule
 from builder._autodiff.flow import Flow, align
 from builder._autodiff.loop import through_loop
-from builder._autodiff.registry import BROADCASTING, INPUT_RULES, JOINT_RULES, REFUSED, ZERO
-from builder._autodiff.tangents import widened, widened_node, zeros_like
-from builder._decompositions.registry import DECOMPOSITIONS
-from builder._errors import MissingGradientError
-from builder._graph.branches import filler, join
-from builder._graph.foreign import UNKNOWN
-from builder._graph.graph import BASE_OPSET, Graph
-from builder._graph.node import Frame, Node, next_serial
-from builder._graph.walk import Live, passed_to, reachable
-from builder._opsets.steps import Inexact, step_towards
-from builder._value import Value
-from verify._types import is_float
+from builder._ir.array import core
+from builder._ir.branches import filler, join
+from builder._ir.foreign import UNKNOWN
+from builder._ir.graph import BASE_OPSET, Graph
+from builder._ir.node import Frame, Node, next_serial
+from builder._ir.value import Value
+from builder._ir.walk import Live, passed_to, reachable
+from builder._ops.broadcast import sum_to
+from builder._ops.cotangents import widened, widened_node, zeros_like
+from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.gradients import BROADCASTING, INPUT_RULES, JOINT_RULES, REFUSED, ZERO
+from builder._ops.versions import Unsupported, step_towards
+from builder._util.errors import MissingGradientError
+from verify._exports import is_float
 
 Flows = dict[Value, Flow]
 
@@ -79,7 +78,7 @@ class _Walk:
                     pulled = self._through_if(node, arrived) if node.branches else self._through(node, arrived)
                     for value, flow in pulled:
                         self.send(flows, value, flow)
-            except Inexact as error:
+            except Unsupported as error:
                 raise MissingGradientError(f"{node} has no gradient. {error}") from None
 
     def _through(self, node: Node, arrived: Flows) -> list[tuple[Value, Flow]]:
@@ -184,10 +183,12 @@ def _key(pair: tuple[Value | bool, ...]) -> tuple[int, ...]:
 def _check_rules_exist(node: Node, wanted: list[int]) -> None:
     if node.foreign:
         standard = "An input has no known dtype. Declare it in the model's value_info."
-        raise Inexact(standard if node.source and not node.source.domain else "Give it one with b.register_gradient.")
+        raise Unsupported(
+            standard if node.source and not node.source.domain else "Give it one with b.register_gradient."
+        )
     if node.op not in INPUT_RULES:
-        raise Inexact(REFUSED.get(node.op, f"There is no rule for {node.op}. Write it with other ops."))
+        raise Unsupported(REFUSED.get(node.op, f"There is no rule for {node.op}. Write it with other ops."))
     for index in wanted:
         if index not in INPUT_RULES[node.op]:
             name = node.schema.input(index).name
-            raise Inexact(f"There is no rule for its input {name}. Give {name} a value that is not trained.")
+            raise Unsupported(f"There is no rule for its input {name}. Give {name} a value that is not trained.")

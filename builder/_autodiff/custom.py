@@ -7,20 +7,19 @@ import numpy as np
 import onnx
 from attrs import evolve
 
-from builder._array import shapes
-from builder._autodiff.tangents import cast, zeros_like
-from builder._errors import BuildError
-from builder._graph.foreign import UNKNOWN, foreign_node, qualified
-from builder._graph.graph import Graph
-from builder._graph.journal import check_name
-from builder._graph.literals import lift
-from builder._graph.node import Node, Rule
-from builder._graph.replay import Replay
-from builder._graph.walk import Live
-from builder._nodes import Node as NodeView
-from builder._value import Value
-from verify._sizes import shapes_differ
-from verify._types import Type
+from builder._ir.array import shapes
+from builder._ir.foreign import UNKNOWN, foreign_node, qualified
+from builder._ir.graph import Graph
+from builder._ir.literals import lift
+from builder._ir.node import CustomGradient, Node
+from builder._ir.public_nodes import Node as NodeView
+from builder._ir.replay import Replay
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._ops.cotangents import cast, zeros_like
+from builder._util.errors import BuildError
+from builder._util.journal import check_name
+from verify._exports import Type, shapes_differ
 
 # One for each target, or None for one that gets no gradient.
 Gradients: TypeAlias = Sequence[Value | None] | Value
@@ -38,8 +37,8 @@ def custom_gradient(graph: Graph, y: Value, xs: Sequence[Value], rule: Callable[
 def register_gradient(graph: Graph, domain: str, op_type: str, rule: Callable[..., Gradients]) -> None:
     op = qualified(_check_domain(domain, "b.custom_gradient"), check_name(op_type))
     with graph.journal:
-        graph.journal.put(graph.custom_rules, op, rule)
-        for node in [node for node in graph.foreign if node.op == op]:
+        graph.journal.put(graph.metadata.custom_rules, op, rule)
+        for node in [node for node in graph.metadata.foreign if node.op == op]:
             _attach_registered(graph, node)
 
 
@@ -56,7 +55,7 @@ def custom_op(
     proto = onnx.helper.make_node(
         check_name(op_type), [], [], domain=_check_domain(domain, "b.emit"), **{**attrs, **tensors}
     )
-    stated = next((entry.version for entry in graph.header.opset_import if entry.domain == domain), None)
+    stated = next((entry.version for entry in graph.metadata.header.opset_import if entry.domain == domain), None)
     if stated not in (None, version) or not types:
         raise BuildError(
             f"{graph.origin()}: {op_type} needs an output, and the model's version of {domain!r}, which is "
@@ -64,17 +63,17 @@ def custom_op(
         )
     with graph.journal:
         if stated is None:
-            graph.header.opset_import.append(onnx.helper.make_opsetid(domain, version))
-            graph.journal.record(graph.header.opset_import.pop)
+            graph.metadata.header.opset_import.append(onnx.helper.make_opsetid(domain, version))
+            graph.journal.record(graph.metadata.header.opset_import.pop)
         values = [None if item is None else lift(graph, item) for item in inputs]
         node = foreign_node(graph, proto, values, graph.opset, pure=False)
         results = graph.add(node, types)
-        if node.op in graph.custom_rules:
+        if node.op in graph.metadata.custom_rules:
             _attach_registered(graph, node)
         return results
 
 
-def apply_rule(node: Node, rule: Rule, cotangents: Mapping[Value, Value]) -> list[tuple[Value, Value]]:
+def apply_rule(node: Node, rule: CustomGradient, cotangents: Mapping[Value, Value]) -> list[tuple[Value, Value]]:
     live = Live(rule.outputs, within=rule, rules=True)
     pairs = [(y, formal) for y, formal in zip(node.outputs, rule.cotangents, strict=True) if formal in live.values]
     given = {g: cast(cotangents[y] if y in cotangents else zeros_like(y), y.dtype) for y, g in pairs}
@@ -92,11 +91,13 @@ def _check_domain(domain: str, instead: str) -> str:
 def _attach_registered(graph: Graph, node: Node) -> None:
     if any(value.dtype is UNKNOWN for value in (*node.operands, *node.outputs)):
         raise BuildError(f"{node} has an input or output of unknown dtype. Declare it in the model's value_info.")
-    _attach(graph, node, node.inputs, lambda *cotangents: graph.custom_rules[node.op](NodeView(node), *cotangents))
+    _attach(
+        graph, node, node.inputs, lambda *cotangents: graph.metadata.custom_rules[node.op](NodeView(node), *cotangents)
+    )
 
 
 def _attach(graph: Graph, node: Node, xs: Sequence[Value | None], build: Callable[..., Gradients]) -> None:
-    rule = Rule(node.frame.chain, graph.origin())
+    rule = CustomGradient(node.frame.chain, graph.origin())
     rule.cotangents = [graph.formal(rule, "cotangent", evolve(y._type, contents=None)) for y in node.outputs]
     with graph.inside(rule), graph.unlisted(), graph.marking("backward"):
         given = build(*rule.cotangents)

@@ -7,9 +7,9 @@ from functools import reduce
 
 from attrs import frozen
 
-from builder._autodiff.tangents import add, zeros_like
-from builder._graph.branches import branch
-from builder._value import Value
+from builder._ir.branches import branch
+from builder._ir.value import Value
+from builder._ops.cotangents import add, zeros_like
 
 
 @frozen(eq=False)

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from builder._array import core, shapes
 from builder._autodiff.backward import backward
-from builder._autodiff.tangents import cast, zeros_like
-from builder._errors import BuildError
-from builder._graph.graph import Graph
-from builder._graph.literals import lift
-from builder._graph.node import Body
-from builder._graph.walk import Live
-from builder._value import Value
-from verify._sizes import shapes_differ
-from verify._types import is_float
+from builder._ir.array import core, shapes
+from builder._ir.graph import Graph
+from builder._ir.literals import lift
+from builder._ir.node import Body
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._ops.cotangents import cast, zeros_like
+from builder._util.errors import BuildError
+from verify._exports import is_float, shapes_differ
 
 
 def grad(graph: Graph, y: Value, xs: Sequence[Value], cotangent: Any) -> list[Value]:

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from builder._array import core, shapes
 from builder._autodiff.flow import Flow
-from builder._autodiff.rules.gather import scatter_along
-from builder._autodiff.tangents import add, cotangent_type, zeros_like
 from builder._autodiff.tape import Trip, tape
-from builder._graph import loops
-from builder._graph.node import Body, Node
-from builder._graph.walk import Live
-from builder._opsets.steps import Inexact
-from builder._value import Value
+from builder._ir import loops
+from builder._ir.array import core, shapes
+from builder._ir.node import Body, Node
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._ops.cotangents import add, cotangent_type, zeros_like
+from builder._ops.families.gather import scatter_along
+from builder._ops.versions import Unsupported
 
 # The flows that seeds, in the open frame, send to some values.
 Pull = Callable[[Sequence[tuple[Value, Flow]], Sequence[Value]], Mapping[Value, Flow]]
@@ -48,7 +48,7 @@ class _Backward:
         pull: Pull,
     ) -> None:
         self._graph = graph = forward.index._graph
-        self._forward, self._steady = forward, loops.Steady(forward)
+        self._forward, self._steady = forward, loops.LoopInvariantSizes(forward)
         self._trips, self._any_trip = self._count_trips()
         self._body = body = loops.open_body(graph)
         self._nexts: dict[Value, Value] = {}
@@ -83,7 +83,7 @@ class _Backward:
             collected = [value for node in gathers for value in (self._flows[node.y].settled(), node.operands[1])]
         needed = Live([*self._nexts.values(), *collected], within=self._body)
         if any(value in needed.values for value in self._trip.lost):
-            raise Inexact("Its body reads a sequence that it carries. Only append to one, or carry a tensor.")
+            raise Unsupported("Its body reads a sequence that it carries. Only append to one, or carry a tensor.")
         results, stacks = loops.close(self._body, self._nexts, collected, self._trips)
         finals: dict[Value | None, Value] = dict(zip(self._nexts, results, strict=True))
         pulled = [(x, Flow(finals[g], finals.get(flag))) for x, (g, flag) in passed]

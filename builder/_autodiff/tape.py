@@ -7,16 +7,15 @@ with fixed carried shapes needs only stacks, whatever its branches and inner loo
 from collections.abc import Sequence
 from functools import cache
 
-from builder._array import core
-from builder._array.core import op
-from builder._graph import branches, loops
-from builder._graph.node import Body, Node
-from builder._graph.replay import Replay
-from builder._graph.walk import Live
-from builder._opsets.steps import Inexact
-from builder._value import Value
-from verify._sizes import unknown
-from verify._types import BOOL, Type, elem_type
+from builder._ir import branches, loops
+from builder._ir.array import core
+from builder._ir.array.core import op
+from builder._ir.node import Body, Node
+from builder._ir.replay import Replay
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._ops.versions import Unsupported
+from verify._exports import BOOL, Type, elem_type, unknown
 
 
 class Trip(Replay):
@@ -24,7 +23,7 @@ class Trip(Replay):
 
     def __init__(self, body: Body, outputs: Sequence[Value], index: Value) -> None:
         super().__init__(index._graph, Live(outputs, within=body, rules=True), {body.index: index})
-        self.steady = cache(loops.Steady)
+        self.steady = cache(loops.LoopInvariantSizes)
         self.lost: list[Value] = []
         self._body = body
         for leaf in self.live.leaves:
@@ -48,7 +47,7 @@ class Trip(Replay):
         if node.schema.deterministic or node.rule or (node.op == "Dropout" and node.input(2) is None):
             return super().copy_node(node)
         if node.foreign:
-            raise Inexact(
+            raise Unsupported(
                 f"Its backward pass would run {node} again, which may give other results. "
                 "If it does not, say so by giving it a rule with b.register_gradient."
             )
@@ -75,7 +74,7 @@ class Trip(Replay):
         )
 
 
-def tape(value: Value, steady: loops.Steady) -> Value:
+def tape(value: Value, steady: loops.LoopInvariantSizes) -> Value:
     """The output of the value's loop that holds it for each trip: a stack, or a sequence if its shape changes."""
     graph, body = value._graph, value._frame
     assert isinstance(body, Body)
@@ -84,7 +83,9 @@ def tape(value: Value, steady: loops.Steady) -> Value:
     if value in body.slots:
         return body.slots[value]
     if value._type.containers:
-        raise Inexact("A loop inside it draws random numbers of changing shape. Draw them with nn.Dropout, or outside.")
+        raise Unsupported(
+            "A loop inside it draws random numbers of changing shape. Draw them with nn.Dropout, or outside."
+        )
     if steady.holds(value._type.shape):
         type_ = loops.stack_type(value._type, unknown())
     else:

@@ -11,11 +11,11 @@ from importlib import import_module, metadata
 from pkgutil import iter_modules
 from typing import NoReturn
 
-from builder import _errors
 from builder._cli._terminal import FAULTY, UNREADABLE, complain, printable, say
+from builder._util import errors
 from verify import ModelFileError, VerifyError
 
-_REFUSALS: tuple[type[Exception], ...] = (VerifyError, *(v for v in vars(_errors).values() if isinstance(v, type)))
+_REFUSALS: tuple[type[Exception], ...] = (VerifyError, *(v for v in vars(errors).values() if isinstance(v, type)))
 _INTERRUPTED = 130  # as shells report Ctrl-C
 
 

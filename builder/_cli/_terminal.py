@@ -4,7 +4,7 @@ import os
 import sys
 from typing import TextIO
 
-from verify._protos import as_text
+from verify._exports import as_text
 
 FAULTY, UNREADABLE = 1, 2  # exit statuses
 

@@ -15,9 +15,7 @@ from attrs import asdict
 
 import verify
 from builder._cli._terminal import FAULTY, UNREADABLE, complain, printable, say
-from verify._attributes import suggestion
-from verify._constraints import CONSTRAINTS
-from verify._schemas import NEWEST_OPSET
+from verify._exports import CONSTRAINTS, NEWEST_OPSET, suggestion
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 from functools import partial
 
 from builder._cli._files import add_files
-from builder._models import differentiate
-from builder._save import save
+from builder._models.saving import save
+from builder._models.transforms import differentiate
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

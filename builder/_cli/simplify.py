@@ -4,8 +4,8 @@ import argparse
 from functools import partial
 
 from builder._cli._files import add_files
-from builder._models import rewrite_at
-from builder._save import save
+from builder._models.saving import save
+from builder._models.transforms import rewrite_at
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from attrs import frozen
 
-from builder._value import Value
-from verify._sizes import Size, Symbolic, product, unknown
+from builder._ir.value import Value
+from verify._exports import Size, Symbolic, product, unknown
 
 _LONGEST = 40
 

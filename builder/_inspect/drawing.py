@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from builder._errors import BuildError
-from builder._graph.node import Body, Frame, Node
-from builder._graph.walk import passed_to
 from builder._inspect.subject import Inspectable, Subject, layers_of, name_of, ops_of, result_of, subject_of
-from builder._table import clipped
-from builder._value import Value
+from builder._ir.node import Body, Frame, Node
+from builder._ir.value import Value
+from builder._ir.walk import passed_to
+from builder._util.errors import BuildError
+from builder._util.table import clipped
 
 if TYPE_CHECKING:
     from graphviz import Digraph

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 
-from builder._decompositions.registry import DECOMPOSITIONS
-from builder._graph.loops import trip_count
-from builder._graph.node import Frame, Node, next_serial
-from builder._graph.walk import Live
 from builder._inspect.amounts import Amount, elements, larger, total
 from builder._inspect.pinning import known_branch
-from builder._value import Value
-from verify._sizes import Size, product, unknown
-from verify._types import is_float
+from builder._ir.loops import trip_count
+from builder._ir.node import Frame, Node, next_serial
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._ops.decompositions import DECOMPOSITIONS
+from verify._exports import Size, is_float, product, unknown
 
 # They move, convert or make up data.
 _FREE = frozenset(

@@ -7,12 +7,12 @@ from itertools import accumulate
 
 from attrs import define
 
-from builder._graph.foreign import UNKNOWN
-from builder._graph.node import Body, Frame, Node
-from builder._graph.walk import Live
 from builder._inspect.amounts import elements
 from builder._inspect.pinning import known_branch
-from builder._value import Value
+from builder._ir.foreign import UNKNOWN
+from builder._ir.node import Body, Frame, Node
+from builder._ir.value import Value
+from builder._ir.walk import Live
 
 _VIEWS = frozenset(["Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"])  # they share their input's memory
 

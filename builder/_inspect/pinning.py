@@ -5,17 +5,25 @@ from numbers import Integral
 
 from attrs import evolve
 
-from builder._errors import BuildError
-from builder._graph.branches import merge
-from builder._graph.loops import trip_count
-from builder._graph.node import Body, Frame, Node
 from builder._inspect.subject import Subject
-from builder._value import Value
+from builder._ir.branches import merge
+from builder._ir.loops import trip_count
+from builder._ir.node import Body, Frame, Node
+from builder._ir.value import Value
+from builder._util.errors import BuildError
 from verify import VerifyError
-from verify._attributes import suggestion
-from verify._node import verify_node
-from verify._sizes import Size, Symbolic, named, product, shapes_differ, unknown, unknowns
-from verify._types import Type
+from verify._exports import (
+    Size,
+    Symbolic,
+    Type,
+    named,
+    product,
+    shapes_differ,
+    suggestion,
+    unknown,
+    unknowns,
+    verify_node,
+)
 
 InputShapes = Mapping[str, Sequence[int | None]]
 

@@ -7,17 +7,17 @@ from itertools import groupby
 import onnx
 from attrs import frozen
 
-from builder._array import core
-from builder._builder import Builder
-from builder._errors import BuildError
-from builder._export import read_named
-from builder._graph.graph import Graph
-from builder._graph.node import Node
-from builder._graph.walk import Live
+from builder._api.builder import Builder
+from builder._ir.array import core
+from builder._ir.graph import Graph
+from builder._ir.node import Node
+from builder._ir.outputs import read_named
+from builder._ir.value import Value
+from builder._ir.walk import Live
 from builder._passes.fold import Folding
 from builder._train.trainer import Trainer
-from builder._value import Value
-from verify._files import ModelOrPath
+from builder._util.errors import BuildError
+from verify._exports import ModelOrPath
 
 Inspectable = ModelOrPath | Builder | Trainer | Value | Sequence[Value] | Mapping[str, Value]
 _MOST_OPS = 3

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from builder._array import core
-from builder._graph.node import Node
-from verify._types import MOST_CONTENTS, Array
+from builder._ir.array import core
+from builder._ir.node import Node
+from verify._exports import MOST_CONTENTS, Array
 
 _PLAIN = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 

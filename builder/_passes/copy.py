@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from builder._errors import BuildError
-from builder._graph.collector import collector_paused
-from builder._graph.graph import Graph
-from builder._graph.node import Node
-from builder._graph.replay import Replay
-from builder._graph.walk import Live
-from builder._value import Value
+from builder._ir.graph import Graph
+from builder._ir.node import Node
+from builder._ir.replay import Replay
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._util.collector import collector_paused
+from builder._util.errors import BuildError
 
 
 class Copy(Replay):
@@ -22,7 +22,7 @@ class Copy(Replay):
     def __init__(self, source: Graph, outputs: Iterable[Value], opset: int, *, rules: bool = False) -> None:
         outputs = list(outputs)
         graph = Graph(opset, source.seed)
-        graph.header, graph.verdicts, graph.rewrite = source.header, source.verdicts, self.rewrite
+        graph.metadata.header, graph.verdicts, graph.rewrite = source.metadata.header, source.verdicts, self.rewrite
         super().__init__(graph, Live(outputs, rules=rules), {source.random_key: graph.random_key})
         for leaf in self.live.leaves:
             self[leaf]  # in their order, which is that of the model's inputs

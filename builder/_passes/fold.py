@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from builder._array import core
-from builder._decompositions.normalizations import batch_normalization
-from builder._errors import ConversionError, FeedError, RunError
-from builder._graph.graph import Graph
-from builder._graph.node import Frame, Node
-from builder._graph.walk import Live
-from builder._opsets.steps import Rewritten
+from builder._ir.array import core
+from builder._ir.graph import Graph
+from builder._ir.node import Frame, Node
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._ops.families.normalizations import batch_normalization
+from builder._ops.versions import Rewritten
 from builder._passes.unread import WithoutUnreadUpdates
 from builder._runtime.session import Session
-from builder._value import Value
-from verify._types import FLOAT32, Array, elem_type
+from builder._util.errors import ConversionError, FeedError, RunError
+from verify._exports import FLOAT32, Array, elem_type
 
 _MOST_FOLDED = 2**22  # elements
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from builder._array import core
-from builder._graph.graph import Graph
-from builder._graph.node import Node
+from builder._ir.array import core
+from builder._ir.graph import Graph
+from builder._ir.node import Node
+from builder._ir.value import Value
 from builder._passes.constants import evaluate
 from builder._passes.fold import Folding
-from builder._value import Value
-from verify._types import MOST_CONTENTS, Array
+from verify._exports import MOST_CONTENTS, Array
 
 
 class Simplification(Folding):

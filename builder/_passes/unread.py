@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from builder._graph.graph import Graph
-from builder._graph.node import Node
-from builder._graph.statistics import live_up_to_statistics, updates_in
-from builder._graph.walk import passed_to
+from builder._ir.graph import Graph
+from builder._ir.node import Node
+from builder._ir.statistics import live_up_to_statistics, updates_in
+from builder._ir.value import Value
+from builder._ir.walk import passed_to
 from builder._passes.copy import Copy
-from builder._value import Value
 
 
 class WithoutUnreadUpdates(Copy):

@@ -11,8 +11,7 @@ import numpy as np
 from attrs import Factory, define, frozen
 
 from builder._runtime.session import Session, output_name
-from verify._files import map_of
-from verify._types import Array, DType
+from verify._exports import Array, DType, map_of
 
 Sides = tuple[bool, ...]  # for each bank, which of its copies is the current one
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from builder._array.random import draw_key
-from builder._graph.graph import Graph
-from builder._graph.lock import reads_weights
+from builder._ir.array.random import draw_key
+from builder._ir.graph import Graph
+from builder._ir.lock import reads_weights
+from builder._ir.value import Value
 from builder._passes.fold import Folding
 from builder._runtime.feeds import Feeds, check_feeds
 from builder._runtime.session import Session
-from builder._value import Value
-from verify._types import Array
+from verify._exports import Array
 
 _MOST_SESSIONS = 8
 
@@ -33,7 +33,7 @@ class Evaluator:
         session = self._session(values, training)
         arrays = check_feeds(feeds, graph.inputs, session.inputs)
         for name in session.weights:
-            arrays[name] = graph.arrays[name] if name in graph.arrays else draw_key(self._keys)
+            arrays[name] = graph.weights.arrays[name] if name in graph.weights.arrays else draw_key(self._keys)
         return session.run(arrays)
 
     def _session(self, values: Sequence[Value], training: bool) -> Session:

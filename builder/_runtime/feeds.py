@@ -7,11 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from builder._errors import FeedError
-from builder._value import Value
-from verify._attributes import suggestion
-from verify._sizes import Size, shapes_differ
-from verify._types import Array, DType, dtype_name, is_float
+from builder._ir.value import Value
+from builder._util.errors import FeedError
+from verify._exports import Array, DType, Size, dtype_name, is_float, shapes_differ, suggestion
 
 Feeds: TypeAlias = Mapping[str, ArrayLike]
 

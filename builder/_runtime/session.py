@@ -8,14 +8,14 @@ from typing import Any
 
 import onnx
 
-from builder._array import core
-from builder._errors import ConversionError, FeedError, RunError
-from builder._graph.graph import BASE_OPSET, Graph
-from builder._graph.node import Node
-from builder._graph.writer import Writer
-from builder._passes.convert import write
-from builder._value import Value
-from verify._types import Array
+from builder._ir.array import core
+from builder._ir.graph import BASE_OPSET, Graph
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._onnx.convert import write
+from builder._onnx.writer import Writer
+from builder._util.errors import ConversionError, FeedError, RunError
+from verify._exports import Array
 
 _CPU = "CPUExecutionProvider"
 _NEWEST_LOADABLE = 28

@@ -11,20 +11,20 @@ from typing import Any, get_args
 import onnx
 from attrs import frozen
 
-from builder._errors import RunError
-from builder._graph.graph import Graph
-from builder._graph.header import all_nodes
-from builder._graph.origin import Origin, Phase
-from builder._graph.walk import Live
-from builder._graph.writer import Writer
+from builder._cpu.tuning import Tuning
+from builder._ir.graph import Graph
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._onnx.header import all_nodes
+from builder._onnx.writer import Writer
 from builder._runtime.feeds import Feeds, check_feeds
 from builder._runtime.session import _write, explained, open_session, output_name, session_options
-from builder._table import table
 from builder._train.state import State
-from builder._train.step import Step
-from builder._tuning.tuning import Tuning
-from builder._value import Value
-from verify._types import Array
+from builder._train.step.graph import Step
+from builder._util.errors import RunError
+from builder._util.origin import Origin, Phase
+from builder._util.table import table
+from verify._exports import Array
 
 Times = dict[str, dict[str, float]]
 _PHASES = get_args(Phase)

@@ -6,36 +6,37 @@ from typing import Any, overload
 
 import onnx
 
-from builder._array import core
-from builder._errors import BuildError
-from builder._export import checked_model, export, read_named
-from builder._graph.collector import collector_paused
-from builder._graph.lock import reads_weights, writes_weights
+from builder._ir.array import core
+from builder._ir.lock import reads_weights, writes_weights
+from builder._ir.outputs import read_named
+from builder._ir.value import Value
+from builder._models.export import checked_model, export
 from builder._runtime.feeds import Feeds, check_arrays
 from builder._runtime.session import Session, check_providers, is_cpu
-from builder._train import checkpoint as checkpoints
-from builder._train.batches import check_count
-from builder._train.data import Data, batches_of, is_table
-from builder._train.figures import Figures, Running
-from builder._train.fit import Callback, Fit
+from builder._train.checkpoints import checkpoint as checkpoints
+from builder._train.checkpoints.tensor_files import Path, check_writable
+from builder._train.data.batches import check_count
+from builder._train.data.rows import Rows, find_layout
+from builder._train.data.sources import Data, batches_of, is_table
+from builder._train.distributed.group import MpiGroup, SingleProcess, group_of
+from builder._train.distributed.runner import SharedRunner
+from builder._train.distributed.step import check_rows_are_apart
 from builder._train.history import History
-from builder._train.inference import Inference
-from builder._train.optimizers import Optimizer
+from builder._train.loop.figures import Figures, Running
+from builder._train.loop.fit import Callback, Fit
+from builder._train.loop.inference import Inference
 from builder._train.profile import Profile, profile
-from builder._train.resident import ResidentRunner, can_reside
-from builder._train.rows import Rows, find_layout
-from builder._train.runner import Runner, scalar_names
-from builder._train.schedules import Schedule
-from builder._train.selection import Params, Selection
-from builder._train.shared_runner import SharedRunner
-from builder._train.shared_step import check_rows_are_apart
+from builder._train.running.resident import ResidentRunner, can_reside
+from builder._train.running.runner import Runner, scalar_names
 from builder._train.state import State
-from builder._train.step import Step
-from builder._train.team import Alone, Team, team_of
-from builder._train.tensor_files import Path, check_writable
-from builder._train.update import Recipe
-from builder._value import Value
-from verify._types import Array, is_float
+from builder._train.step.graph import Step
+from builder._train.step.selection import Params, Selection
+from builder._train.step.update import Recipe
+from builder._util.collector import collector_paused
+from builder._util.errors import BuildError
+from builder.optim._optimizers import Optimizer
+from builder.optim._schedules import Schedule
+from verify._exports import Array, is_float
 
 _MOST_SESSIONS = 4
 
@@ -79,23 +80,25 @@ class Trainer:
             check_count("threads", threads, least=1)
         providers = check_providers(providers)
         self._recipe = Recipe(optimizer, schedule, clip_norm, accumulate)
-        self._team = team = team_of(comm)
-        self._load = partial(Session, threads=threads or team.threads, providers=providers)
+        self._group = group = group_of(comm)
+        self._load = partial(Session, threads=threads or group.threads, providers=providers)
         self._metrics, self._rows = named, rows
         self._figures = Figures({"loss": loss} | {name: named[name] for name in scalar_names(named)}, self._load)
         self._layout = partial(find_layout, [loss], list(named.values()), graph.inputs)
-        layout = self._layout(rows) if isinstance(team, Team) or rows is not None else None
-        if layout and isinstance(team, Team):
+        layout = self._layout(rows) if isinstance(group, MpiGroup) or rows is not None else None
+        if layout and isinstance(group, MpiGroup):
             check_rows_are_apart(list(self._figures.values.values()), layout)
         metrics = named | self._figures.extras
         self._step = Step(graph, loss, self._recipe, params, metrics, updates, is_cpu(providers))
         self._state = State(graph, self._step.initial())
-        self._profile = partial(profile, threads=threads or team.threads, providers=providers)
+        self._profile = partial(profile, threads=threads or group.threads, providers=providers)
         parts = self._step, self._state, self._load
         alone = ResidentRunner if can_reside(self._step) else Runner
-        self._runner = SharedRunner(*parts, team, layout, named) if layout and isinstance(team, Team) else alone(*parts)
+        self._runner = (
+            SharedRunner(*parts, group, layout, named) if layout and isinstance(group, MpiGroup) else alone(*parts)
+        )
         self._inferences: dict[tuple[int, ...], Inference] = {}
-        graph.trainers += 1
+        graph.weights.trainers += 1
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -151,7 +154,7 @@ class Trainer:
         fit = Fit(
             runner=self._runner,
             state=self._state,
-            team=self._team,
+            group=self._group,
             data=batches,
             names=list(self._figures.values),
             running=Running(self._figures, batches.axes),
@@ -164,14 +167,14 @@ class Trainer:
             save_every=checkpoint_every,
         )
         if checkpoint is not None:
-            self._team.gather("the start of fit", lambda: None if self._team.rank else check_writable(checkpoint))
+            self._group.gather("the start of fit", lambda: None if self._group.rank else check_writable(checkpoint))
         return fit.run(fit.start(resume), progress)
 
     def evaluate(self, data: Data, batch_size: int | None = None, *, rows: Rows | None = None) -> dict[str, float]:
         """The loss and each scalar metric of `data` as a whole, in inference mode. `rows` is as for `fit`."""
         inference = self._evaluation()
         batches = inference.batches(data, batch_size, self._rows if rows is None else rows)
-        figures = inference.at_one_step(batches, lambda: inference.figures(batches, Alone()))
+        figures = inference.at_one_step(batches, lambda: inference.figures(batches, SingleProcess()))
         return dict(zip(self._figures.values, figures, strict=True))
 
     @overload
@@ -217,18 +220,18 @@ class Trainer:
     @reads_weights
     def save_checkpoint(self, path: Path) -> None:
         """Writes the builder's weights, the optimizer's state and the place in an unfinished `fit` to one file."""
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             checkpoints.save(path, self._step, self._state)
 
     @writes_weights
     def load_checkpoint(self, path: Path, *, missing_ok: bool = False) -> None:
         """Restores what `save_checkpoint` wrote. A file that does not fit is refused, and nothing changes."""
-        checkpoints.restore(path, missing_ok, self._step, self._state, self._team)
+        checkpoints.restore(path, missing_ok, self._step, self._state, self._group)
 
     @writes_weights
     def load_weights(self, path: Path, *, strict: bool = True) -> None:
         """Sets the builder's weights by name from a safetensors file: a checkpoint, or one of PyTorch's."""
-        self._state.commit(checkpoints.load_weights(path, self._graph.arrays, strict))
+        self._state.commit(checkpoints.load_weights(path, self._graph.weights.arrays, strict))
 
     @reads_weights
     def export(self, outputs: Mapping[str, Value], opset: int | None = None) -> onnx.ModelProto:
@@ -241,7 +244,7 @@ class Trainer:
         step = self._step
         outputs = {"loss": step.loss} | {f"metric.{name}": step.metrics[name] for name in self._metrics}
         outputs |= {f"next.{name}": value for name, value in step.after.items()}
-        frozen = {name: array for name, array in self._graph.arrays.items() if name not in step.before}
+        frozen = {name: array for name, array in self._graph.weights.arrays.items() if name not in step.before}
         return checked_model(step.graph, outputs, opset, frozen, list(step.before.values()))
 
     def _evaluation(self) -> Inference:

@@ -2,7 +2,7 @@
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     check_choice,
     check_positive,
@@ -170,4 +170,4 @@ def _rotary(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, Rule] = {"Attention": _attention, "RotaryEmbedding": _rotary}
+RULES: dict[str, ShapeRule] = {"Attention": _attention, "RotaryEmbedding": _rotary}

@@ -2,7 +2,7 @@
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     broadcast_shapes,
     check_choice,
@@ -151,7 +151,7 @@ def _gated(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(_VARIADIC, _variadic),
     **dict.fromkeys(_LATER, _broadcast),

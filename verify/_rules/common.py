@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
-from verify._bounds import is_modest, joint_size
+from verify._bounds import is_trackable, joint_size
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, unknown, unknowns
 from verify._types import MOST_CONTENTS
 
 Shapes: TypeAlias = Sequence[Shape | None] | None
 # A rule checks a node and gives its output shapes, or None to leave them to onnx's inference.
-Rule: TypeAlias = Callable[[Site], Shapes]
+ShapeRule: TypeAlias = Callable[[Site], Shapes]
 
 
 def check_choice(site: Site, rule: str, name: str, choices: Sequence[object]) -> None:
@@ -116,7 +116,7 @@ def surest(*sizes: Size) -> Size:
 
 def modest(shape: Sequence[Size]) -> Shape:
     """A computed shape, without the symbolic sizes that are too involved to follow."""
-    return tuple(size if isinstance(size, int) or is_modest(size) else unknown() for size in shape)
+    return tuple(size if isinstance(size, int) or is_trackable(size) else unknown() for size in shape)
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:

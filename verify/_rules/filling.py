@@ -8,7 +8,7 @@ import numpy as np
 from verify._bounds import clamped
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     broadcast_shapes,
     check_axes,
@@ -149,7 +149,7 @@ def _multinomial(site: Site) -> Shapes:
     return [(batch, site.attr("sample_size"))]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Expand": _expand,
     "Tile": _tile,
     "ConstantOfShape": _constant_of_shape,

@@ -7,7 +7,7 @@ import numpy as np
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     check_axis,
     check_rank,
@@ -192,7 +192,7 @@ def _non_zero(site: Site) -> Shapes:
     return [(len(data) if data else unknown(), unknown())]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": lambda site: [_addressed(site)],

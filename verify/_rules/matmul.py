@@ -2,7 +2,7 @@
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     broadcast_shapes,
     check_rank,
@@ -111,4 +111,4 @@ def _trilu(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, Rule] = {**dict.fromkeys(_SECOND_FACTOR, _matmul), "Gemm": _gemm, "Det": _det, "Trilu": _trilu}
+RULES: dict[str, ShapeRule] = {**dict.fromkeys(_SECOND_FACTOR, _matmul), "Gemm": _gemm, "Det": _det, "Trilu": _trilu}

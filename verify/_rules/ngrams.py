@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, check_positive
+from verify._rules.common import ShapeRule, Shapes, check_positive
 from verify._rules.settings import check_choices
 from verify._site import Site
 
@@ -50,4 +50,4 @@ def _read_pool(site: Site) -> list[tuple[object, ...]]:
     return grams
 
 
-RULES: dict[str, Rule] = {"TfIdfVectorizer": _tf_idf}
+RULES: dict[str, ShapeRule] = {"TfIdfVectorizer": _tf_idf}

@@ -2,7 +2,7 @@
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     check_axes,
     check_axis,
@@ -148,7 +148,7 @@ def _lrn(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     _BATCH: _batch,
     _INSTANCE: _instance,
     _GROUP: _group,

@@ -1,7 +1,7 @@
 """MaxPool, AveragePool, LpPool and their global forms. The schema says which attributes each version has."""
 
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, check_choice, check_kernel_exists
+from verify._rules.common import ShapeRule, Shapes, check_choice, check_kernel_exists
 from verify._rules.window import (
     GLOBAL_POOLS,
     POOLS,
@@ -138,4 +138,4 @@ def _has_empty_window(window: Window, size: int, count: int) -> bool:
     return any(start % window.dilation >= size for start in starts)
 
 
-RULES: dict[str, Rule] = {**dict.fromkeys(POOLS, _pool), **dict.fromkeys(GLOBAL_POOLS, _global_pool)}
+RULES: dict[str, ShapeRule] = {**dict.fromkeys(POOLS, _pool), **dict.fromkeys(GLOBAL_POOLS, _global_pool)}

@@ -2,7 +2,7 @@
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     check_choice,
     check_positive,
@@ -121,4 +121,4 @@ def _reverse_sequence(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, Rule] = {**dict.fromkeys(_GATES, _recurrent), "ReverseSequence": _reverse_sequence}
+RULES: dict[str, ShapeRule] = {**dict.fromkeys(_GATES, _recurrent), "ReverseSequence": _reverse_sequence}

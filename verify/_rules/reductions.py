@@ -2,7 +2,7 @@
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     check_axes,
     check_axis,
@@ -131,7 +131,7 @@ def _cumulative(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(_ARG, _arg_extreme),
     **dict.fromkeys(_SOFTMAXES, _softmax),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, check_axes, described, modest, read_shape, read_vector
+from verify._rules.common import ShapeRule, Shapes, check_axes, described, modest, read_shape, read_vector
 from verify._rules.settings import check_choices, read_list, read_sizes
 from verify._site import Site
 from verify._sizes import Shape, Size, derived, unknown, unknowns
@@ -183,4 +183,4 @@ def _interpolates(cubic: bool, antialias: bool, scales: Sequence[float | None]) 
     return (rank == 4 or (rank == 5 and not cubic)) and kept[0] and kept[1]
 
 
-RULES: dict[str, Rule] = dict.fromkeys(_OPS, _resize)
+RULES: dict[str, ShapeRule] = dict.fromkeys(_OPS, _resize)

@@ -2,7 +2,7 @@
 
 from verify._constraints import error, warning
 from verify._rules.common import (
-    Rule,
+    ShapeRule,
     Shapes,
     check_positive,
     check_rank,
@@ -94,4 +94,4 @@ def _roi_align(site: Site) -> Shapes:
     return [(count, channels, site.attr("output_height"), site.attr("output_width"))]
 
 
-RULES: dict[str, Rule] = {"GridSample": _grid_sample, "AffineGrid": _affine_grid, "RoiAlign": _roi_align}
+RULES: dict[str, ShapeRule] = {"GridSample": _grid_sample, "AffineGrid": _affine_grid, "RoiAlign": _roi_align}

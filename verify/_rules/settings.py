@@ -6,7 +6,7 @@ from typing import Any
 from onnx import TensorProto
 
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, read_vector
+from verify._rules.common import ShapeRule, Shapes, read_vector
 from verify._schemas import NEWEST_OPSET
 from verify._site import Site
 from verify._sizes import Shape, unknown
@@ -155,7 +155,7 @@ def _settings_only(site: Site) -> Shapes:
     return None
 
 
-RULES: dict[str, Rule] = dict.fromkeys(
+RULES: dict[str, ShapeRule] = dict.fromkeys(
     [
         *("BitCast", "BlackmanWindow", "CausalConvWithState", "HammingWindow", "HannWindow", "ImageDecoder"),
         *("LinearAttention", "MelWeightMatrix", "SequenceEmpty"),

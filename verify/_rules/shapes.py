@@ -6,7 +6,7 @@ from typing import Any
 
 from verify._bounds import at_most
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, check_axes, check_positive, modest, read_shape
+from verify._rules.common import ShapeRule, Shapes, check_axes, check_positive, modest, read_shape
 from verify._rules.settings import check_choices, check_flags, is_given, read_list
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, product, unknown, unknowns
@@ -179,7 +179,7 @@ def _move_blocks(site: Site) -> Shapes:
     return [modest((batch, channels * block**2, divided(height, "height", block), divided(width, "width", block)))]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Reshape": _reshape,
     "Transpose": _transpose,
     "Flatten": _flatten,

@@ -1,7 +1,7 @@
 """Fourier transforms. onnx's inference gives their shapes."""
 
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, described
+from verify._rules.common import ShapeRule, Shapes, described
 from verify._site import Site
 from verify._sizes import differ
 
@@ -29,4 +29,4 @@ def _short_time(site: Site) -> Shapes:
     return _transform(site)
 
 
-RULES: dict[str, Rule] = {"DFT": _transform, "STFT": _short_time}
+RULES: dict[str, ShapeRule] = {"DFT": _transform, "STFT": _short_time}

@@ -2,7 +2,7 @@
 
 from verify._bounds import slice_length
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, check_axes, check_axis, described, modest, replaced, surest
+from verify._rules.common import ShapeRule, Shapes, check_axes, check_axis, described, modest, replaced, surest
 from verify._rules.settings import as_sizes, is_given, read_list
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, exact_quotient, unknown, unknowns
@@ -125,4 +125,4 @@ def _slice(site: Site) -> Shapes:
     return [modest(result)]
 
 
-RULES: dict[str, Rule] = {"Concat": _concat, "Split": _split, "Slice": _slice}
+RULES: dict[str, ShapeRule] = {"Concat": _concat, "Split": _split, "Slice": _slice}

@@ -1,7 +1,16 @@
 """Ops that compute each element from one element of their first input."""
 
 from verify._constraints import error, warning
-from verify._rules.common import Rule, Shapes, check_axis, check_shape, described, read_scalar, replaced, same_shape
+from verify._rules.common import (
+    ShapeRule,
+    Shapes,
+    check_axis,
+    check_shape,
+    described,
+    read_scalar,
+    replaced,
+    same_shape,
+)
 from verify._rules.settings import check_choices, check_dtype_attribute
 from verify._site import Site
 from verify._sizes import differ
@@ -65,7 +74,7 @@ def _quantize(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(_PLAIN, same_shape),
     **dict.fromkeys(_WITH_SETTINGS, _with_settings),
     **dict.fromkeys(_QUANTIZING, _quantize),

@@ -1,0 +1,1 @@
+"""The Builder, its `op`, and the `with` blocks of conditionals and loops."""

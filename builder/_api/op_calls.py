@@ -1,0 +1,81 @@
+"""`b.op`: every standard op as a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from builder._ir.value import Value
+from builder._util.errors import BuildError
+from verify._exports import Schema, find_schema, op_names, suggestion
+
+if TYPE_CHECKING:
+    from builder._api.builder import Builder
+
+
+class Ops:
+    """`b.op.Conv(x, w, strides=[2, 2])`. Inputs and attributes have their ONNX names.
+
+    A call gives the op's required outputs: one value, or a tuple of several. `outputs=` asks for more.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def __dir__(self) -> list[str]:
+        return [name for name in op_names() if find_schema(name, self._builder.opset)]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in op_names():
+            raise AttributeError(f"ONNX has no op {name!r}. {suggestion(name, op_names()) or ''}".rstrip())
+        builder, schema = self._builder, find_schema(name, self._builder.opset)
+        plain = schema if schema and _is_plain(schema) else None
+
+        def call(*positional: Any, outputs: int | None = None, **attrs: Any) -> Any:
+            if plain and outputs is None:
+                inputs = _with_named_inputs(plain, positional, attrs) if attrs else positional
+                return builder._graph.emit(name, inputs, attrs, 1, builder._graph.opset)[0]
+            inputs = _with_named_inputs(schema, positional, attrs) if schema else positional
+            if outputs is None:
+                outputs = _usual_outputs(schema, inputs, attrs) if schema else 1
+            results = builder.emit(name, inputs, attrs, outputs)
+            return results[0] if len(results) == 1 and name != "Split" else results
+
+        call.__name__, call.__doc__ = name, schema.source.doc if schema else None
+        setattr(self, name, call)
+        return call
+
+
+def _is_plain(schema: Schema) -> bool:
+    """Whether the op has one output and no variadic input, and so no subgraph."""
+    return len(schema.outputs) == 1 and not any(port.variadic for port in (*schema.inputs, *schema.outputs))
+
+
+def _with_named_inputs(schema: Schema, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """Moves the inputs among `keywords` to their places. A variadic input may be one list of values."""
+    if len(positional) == len(schema.inputs) > 0 and schema.inputs[-1].variadic:
+        *fixed, last = positional
+        if isinstance(last, list | tuple) and any(isinstance(item, Value) for item in last):
+            return (*fixed, *last)
+    ports = [port for port in schema.inputs[len(positional) :] if not port.variadic]
+    named = [keywords.pop(port.name, None) if port.name not in schema.attributes else None for port in ports]
+    return (*positional, *named)
+
+
+def _usual_outputs(schema: Schema, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> int:
+    if schema.op == "Split":
+        sizes = inputs[1] if len(inputs) > 1 and inputs[1] is not None else attrs.get("split")
+        shape = (len(sizes),) if isinstance(sizes, list | tuple) else getattr(sizes, "shape", None)
+        if shape and isinstance(shape[0], int):
+            return shape[0]
+        if isinstance(count := attrs.get("num_outputs"), int):
+            return count
+        raise BuildError("Split needs its number of results: give `split`, `num_outputs` or `outputs=`.")
+    if schema.op == "BatchNormalization" and attrs.get("training_mode"):
+        return 3
+    for name, extra in (("then_branch", 0), ("body", schema.op == "Loop")):
+        if isinstance(body := attrs.get(name), onnx.GraphProto):
+            return len(body.output) - extra
+    return schema.source.min_output or len(schema.outputs)

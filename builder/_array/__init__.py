@@ -1,1 +1,0 @@
-"""NumPy-style operations on values, written once for every opset."""

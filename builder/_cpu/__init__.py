@@ -1,0 +1,1 @@
+"""Faster forms of a training step on onnxruntime's CPU provider."""

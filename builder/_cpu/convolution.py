@@ -1,0 +1,130 @@
+"""Conv as matrix products on turned images, chosen by an estimate of a whole step's cost.
+
+Costs are in multiply-adds for one image, forward and backward together.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+
+from builder._cpu.layout import Layout, is_image, per_channel
+from builder._cpu.winograd import Tiling, tilings
+from builder._ir.array import core
+from builder._ir.array.core import op
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._ops.families.conv import LARGE_IMAGE
+from verify._exports import FLOAT32, Array, Window, read_windows
+
+_LEAST_WORK = 50_000  # below it, starting the extra ops costs more than they save
+_LONGEST_SIDE = 128  # the matrices grow with its square, and beyond it they never pay
+_DIRECT = 1.4  # how much slower than a matrix product Conv and its gradients run
+_SMALL_DIRECT = 3  # the same on small images, where the kernel's gradient is a Conv with a large window
+_THIN = 2  # how much slower than a large product that with a transform's small matrix runs
+_LEAST_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
+_TRAFFIC = 25  # the cost of writing an element and reading it back
+
+
+def lowered(node: Node, layout: Layout, input_varies: bool, stored: Array | None) -> Value | None:
+    """`stored` is the kernel's array, if the kernel is a weight and not computed from one."""
+    x, w, *bias = node.operands
+    if not (is_image(x) and is_image(node.y) and core.fixed_shape(w)) or node.attr("group") != 1:
+        return None
+    windows = read_windows(node.attr, w.shape[2:])
+    if w.size * math.prod(node.y.shape[2:]) < _LEAST_WORK or any(window.same for window in windows):
+        return None
+    filters, *patch = w.shape
+    if not input_varies and math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1:
+        y = _by_patches(x, w, windows)
+    elif plan := _cheapest(x, w, windows, _direct_cost(node, x in layout), stored is not None and _is_dense(stored)):
+        y = _by_tiles(layout.turned(x), w, *plan)
+    else:
+        return None
+    return layout.restored(y + per_channel(bias[0], y) if bias else y, node.y)
+
+
+def _is_dense(kernel: Array) -> bool:
+    """Tiles of two add taps up, so a zero tap, as in a masked or pruned kernel, hides its input only up to rounding."""
+    used = np.count_nonzero(kernel, axis=(2, 3))
+    return bool(used.sum() >= _LEAST_DENSITY * np.count_nonzero(used) * kernel[0, 0].size)
+
+
+def _by_patches(x: Value, w: Value, windows: Sequence[Window]) -> Value:
+    """For a first layer: its few channels make small patches, and need no gradient."""
+    batch, channels, height, width = core.dims(x)
+    down, across = windows
+    counts = down.count(height), across.count(width)
+    x = x.flatten(1).T.reshape(channels, height, width, batch)
+    x = x.pad([(window.begin, window.end) for window in windows], axes=[1, 2])
+    places = np.arange(math.prod(x.shape[:3])).reshape(x.shape[:3])
+    taps = places[:, :: down.dilation, :: across.dilation][:, : down.kernel, : across.kernel].reshape(-1, 1)
+    corners = places[0, :: down.stride, :: across.stride][: counts[0], : counts[1]].ravel()
+    patches = op("Gather", x.flatten(3), x._graph.constant(taps) + corners).flatten(1)
+    return op("Gemm", patches, w.flatten(1), transA=1, transB=1).reshape(*counts, batch, w.shape[0])
+
+
+def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
+    height, width, batch, channels = core.dims(image)
+    filters, rows, columns = w.shape[0], down.points * down.tiles, across.points * across.tiles
+    v = _times(down.inputs.reshape(rows, height), image.flatten(1))
+    v = _times(across.inputs.reshape(columns, width), v.reshape(rows, width, batch * channels))
+    taps = np.kron(down.taps, across.taps).astype(FLOAT32)
+    u = w if taps.size == 1 else op("Gemm", taps, w.flatten(2), transB=1)
+
+    if across.points == 1:
+        v, u = v.reshape(down.points, down.tiles * across.tiles * batch, channels), u.reshape(-1, filters, channels)
+    else:
+        v = v.reshape(down.points, down.tiles, across.points, across.tiles * batch, channels)
+        u = u.reshape(down.points, 1, across.points, filters, channels)
+    y = (v @ u.swapaxes(-1, -2)).reshape(rows, columns, batch * filters)
+
+    y = _times(across.outputs.reshape(-1, columns), y)
+    y = _times(down.outputs.reshape(-1, rows), y.flatten(1))
+    return y.reshape(len(down.outputs), len(across.outputs), batch, filters)
+
+
+def _times(matrix: Array, x: Value) -> Value:
+    return x if _is_identity(matrix) else op("MatMul", matrix.astype(FLOAT32), x)
+
+
+def _is_identity(matrix: Array) -> bool:
+    return np.array_equal(matrix, np.eye(len(matrix)))
+
+
+def _direct_cost(node: Node, is_turned: bool) -> float:
+    w = node.operands[1]
+    before, after = (math.prod(value.shape[1:]) for value in (node.x, node.y))
+    patches: float = after * w.size / w.shape[0] ** 2
+    turns: float = (4 if is_turned else 1) * (before + after)
+    slowdown = _DIRECT if before >= LARGE_IMAGE else _SMALL_DIRECT
+    return 3 * patches * (int(w.shape[0]) * slowdown + _TRAFFIC) + turns * _TRAFFIC
+
+
+def _cheapest(
+    x: Value, w: Value, windows: Sequence[Window], limit: float, in_pairs: bool
+) -> tuple[Tiling, Tiling] | None:
+    (batch, channels, height, width), filters = x.shape, w.shape[0]
+    if max(height, width, *(window.kernel for window in windows)) > _LONGEST_SIDE:
+        return None
+
+    def transform(matrix: Array, others: int) -> float:
+        return 0 if _is_identity(matrix) else 2 * others * (_THIN * matrix.size + _TRAFFIC * max(matrix.shape))
+
+    def cost(plan: tuple[Tiling, Tiling]) -> float:
+        down, across = plan
+        rows, columns = down.points * down.tiles, across.points * across.tiles
+        kernels = down.points * across.points * channels * filters
+        copies = 4 + (down.tiles if across.points > 1 else 1)  # each row of tiles has its own gradient of them
+        return float(
+            transform(down.inputs.reshape(rows, height), width * channels)
+            + transform(across.inputs.reshape(columns, width), rows * channels)
+            + 3 * rows * columns * channels * filters
+            + transform(across.outputs.reshape(-1, columns), rows * filters)
+            + transform(down.outputs.reshape(-1, rows), len(across.outputs) * filters)
+            + kernels * copies * 1.5 * _TRAFFIC / max(batch if isinstance(batch, int) else core.USUAL_SIZE, 1)
+        )
+
+    best = min(product(tilings(windows[0], height, in_pairs), tilings(windows[1], width, in_pairs)), key=cost)
+    return best if cost(best) < limit else None

@@ -1,1 +1,0 @@
-"""Values, nodes and frames, and the only code that writes protobuf graphs."""

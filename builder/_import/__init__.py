@@ -1,1 +1,0 @@
-"""Existing models, read into a graph."""

@@ -1,0 +1,1 @@
+"""The graph: values, nodes and frames, and the walks over them."""

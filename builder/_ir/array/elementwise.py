@@ -1,0 +1,113 @@
+"""Operators, where NumPy's meaning takes more than one ONNX op or depends on the dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from builder._ir import literals
+from builder._ir.array import core
+from builder._ir.dim import Dim
+from builder._ir.value import Value
+from verify._exports import FLOAT32, dtype_name, is_float
+
+
+def binary(symbol: str, a: Any, b: Any) -> Value:
+    graph = core.graph_of(a, b)
+    dtype = (a if isinstance(a, Value) else b).dtype
+    if symbol not in ("==", "!="):
+        graph.check_not_constant_comparison(b if isinstance(a, Value) else a)
+    with graph.journal:
+        if symbol in ("*", "/") and dtype == "float16" and any(map(_may_exceed_float16, (a, b))):
+            return binary(symbol, *(x.astype(FLOAT32) if isinstance(x, Value) else x for x in (a, b))).astype(dtype)
+        return _OPERATORS[symbol](literals.lift(graph, a, dtype), literals.lift(graph, b, dtype))
+
+
+def _may_exceed_float16(factor: Any) -> bool:
+    """Whether it is a size, or a number that float16 would round to infinity or to a few digits, such as 1 / size."""
+    return isinstance(factor, Dim) or (isinstance(factor, Real) and not 2**-14 <= abs(float(factor)) <= 65504)
+
+
+def where(condition: Any, a: Any, b: Any) -> Value:
+    graph = core.graph_of(condition, a, b)
+    condition = literals.lift(graph, condition)
+    chosen = core.op("Where", condition, a, b)
+    if chosen.dtype.kind != "b":
+        return chosen
+    # onnxruntime has no Where for bools.
+    return core.op("Or", core.op("And", condition, a), core.op("And", ~condition, b))
+
+
+def clip(x: Value, low: Any, high: Any) -> Value:
+    if is_float(x.dtype):  # an omitted bound is the largest finite number, which would clip an infinity
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+    bounds = [None if bound is None else literals.lift(x._graph, bound, x.dtype) for bound in (low, high)]
+    if all(bound is None or bound._type.shape == () for bound in bounds):
+        return core.op("Clip", x, *bounds)
+    low, high = bounds
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+def _node(name: str, a: Value, b: Value, **attrs: Any) -> Value:
+    return a._graph.emit(name, (a, b), attrs)[0]
+
+
+def _true_divide(a: Value, b: Value) -> Value:
+    if a.dtype.kind in "iu" and a.dtype == b.dtype:
+        a, b = a.astype(FLOAT32), b.astype(FLOAT32)
+    return core.op("Div", a, b)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    if not is_float(a.dtype):
+        return core.op("Mod", a, b)
+    truncated = core.op("Mod", a, b, fmod=1)
+    return where(truncated.sign() * b.sign() < 0, truncated + b, truncated)
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    # Unlike floor(a / b), this agrees with the remainder: 1 // 0.1 is 9.
+    quotient = core.op("Div", a - _remainder(a, b), b)
+    return (quotient + 0.5).floor() if is_float(a.dtype) else quotient
+
+
+def _power(a: Value, b: Value) -> Value:
+    if a.dtype != b.dtype:
+        cast, kept = ("Y", a) if is_float(a.dtype) else ("X", b)
+        problem = f"X is {a._type.label} and Y is {b._type.label}, but they must have the same dtype."
+        core.refuse(a, "Pow", "op.dtype_mix", problem, f'Cast {cast} with .astype("{dtype_name(kept.dtype)}").')
+    if a.dtype.kind == "i" and min(b._type.numbers or [0]) < 0:
+        problem = f"X is {a._type.label}, which cannot hold a negative power."
+        core.refuse(a, "Pow", "op.dtype", problem, 'Cast X with .astype("float32").')
+    return core.op("Pow", a, b)
+
+
+def _logical(name: str, a: Value, b: Value) -> Value:
+    return core.op(name if a.dtype.kind == "b" else f"Bitwise{name}", a, b)
+
+
+_OPERATORS: dict[str, Callable[[Value, Value], Value]] = {
+    "+": partial(_node, "Add"),
+    "-": partial(_node, "Sub"),
+    "*": partial(_node, "Mul"),
+    "/": _true_divide,
+    "//": _floor_divide,
+    "%": _remainder,
+    "**": _power,
+    "@": partial(_node, "MatMul"),
+    "&": partial(_logical, "And"),
+    "|": partial(_logical, "Or"),
+    "^": partial(_logical, "Xor"),
+    "<<": partial(_node, "BitShift", direction="LEFT"),
+    ">>": partial(_node, "BitShift", direction="RIGHT"),
+    "<": partial(_node, "Less"),
+    "<=": partial(_node, "LessOrEqual"),
+    ">": partial(_node, "Greater"),
+    ">=": partial(_node, "GreaterOrEqual"),
+    "==": partial(_node, "Equal"),
+    "!=": lambda a, b: ~core.op("Equal", a, b),
+}

@@ -1,0 +1,92 @@
+"""NumPy's reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from builder._ir.array import core, shapes
+from builder._ir.value import Value
+from verify._exports import FLOAT32, INT64, at_least_float32, is_float
+
+
+def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
+    if name in ("argmax", "argmin"):
+        return _position_of(name, x, axis, keepdims)
+    if name == "any":
+        return reduce("sum", x.astype(bool), axis, keepdims) > 0
+    if name == "all":
+        return ~reduce("any", ~x.astype(bool), axis, keepdims)
+    if x.dtype.kind == "b" and name in ("max", "min"):
+        return reduce("any" if name == "max" else "all", x, axis, keepdims)
+    if name == "mean":
+        x = _floating(x)
+    elif name in ("sum", "prod"):
+        x = _summable(x)
+    axes = None if axis is None else shapes.axis_list(x, axis)
+    if axes == []:
+        return x._graph.read(x)
+    operand = x if name in ("max", "min") else wide_float(x)
+    return core.op(f"Reduce{name.title()}", operand, axes, keepdims=keepdims).astype(x.dtype)
+
+
+def variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
+    x = _floating(x)
+    return _wide_variance(x, axis, ddof, keepdims).astype(x.dtype)
+
+
+def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
+    """The root of the variance. Its gradient on equal numbers is 0, as in PyTorch."""
+    x = _floating(x)
+    wide = wide_float(x)
+    # The mean of equal numbers may be rounded. That of their distances from it is not, so the variance is exactly 0.
+    squares = _wide_variance(wide - core.stop_gradient(wide.mean(axis, keepdims=True)), axis, ddof, keepdims)
+    varies = (abs(squares) > 0).astype(squares.dtype)  # a factor, since opsets below 9 have no Where
+    return ((squares + (1 - varies)).sqrt() * varies).astype(x.dtype)
+
+
+def _wide_variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
+    # Centring first keeps the digits that E[x²] - E[x]² would cancel.
+    x = wide_float(x)
+    centred = x - x.mean(axis, keepdims=True)
+    squares = centred * centred
+    if not ddof:
+        return squares.mean(axis, keepdims=keepdims)
+    count = count_along(x, None if axis is None else shapes.axis_list(x, axis))
+    return core.op("Div", squares.sum(axis, keepdims=keepdims), count - ddof)
+
+
+def count_along(x: Value, axes: Sequence[int] | None) -> Any:
+    """The number of elements that a reduction over `axes` joins into one."""
+    return core.count(x) if axes is None else math.prod(core.dims(x)[axis] for axis in axes)
+
+
+def cumulative_sum(x: Value, axis: int | None) -> Value:
+    x = _summable(x.ravel() if axis is None else x)
+    return core.op("CumSum", wide_float(x), shapes.axis_list(x, axis or 0)[0]).astype(x.dtype)
+
+
+def wide_float(x: Value) -> Value:
+    """A 16-bit float as float32, and any other value as it is. float16 counts exactly only up to 2,048."""
+    return x.astype(at_least_float32(x.dtype) if is_float(x.dtype) else x.dtype)
+
+
+def _position_of(name: str, x: Value, axis: int | None, keepdims: bool) -> Value:
+    op = "ArgMax" if name == "argmax" else "ArgMin"
+    x = x.astype(np.int32) if x.dtype.kind == "b" else x
+    if axis is not None:
+        return core.op(op, x, axis=axis if x.shape is None else core.normal_axis(x, axis), keepdims=keepdims)
+    flat = core.op(op, x.ravel(), axis=0, keepdims=0)
+    return flat.reshape([1] * x.ndim) if keepdims else flat
+
+
+def _floating(x: Value) -> Value:
+    return x if is_float(x.dtype) else x.astype(FLOAT32)
+
+
+def _summable(x: Value) -> Value:
+    narrow = x.dtype.kind == "b" or (x.dtype.kind in "iu" and x.dtype.itemsize < 8)
+    return x.astype(INT64) if narrow else x

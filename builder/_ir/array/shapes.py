@@ -1,0 +1,131 @@
+"""Operations that move elements without changing them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from builder._ir.array import core
+from builder._ir.dim import Dim, size_of
+from builder._ir.value import Value
+from builder._util.errors import BuildError
+from verify._exports import product
+
+END = 2**63 - 1  # as the end of a Slice: all that is left
+
+
+def one_or_many(arguments: tuple[Any, ...]) -> Any:
+    """The items of `f(2, 3)` or of `f((2, 3))`."""
+    if len(arguments) == 1 and isinstance(first := arguments[0], Sequence | np.ndarray | Value):
+        return arguments if getattr(first, "shape", None) == () else first
+    return arguments
+
+
+def axis_list(x: Value, axis: Any, extra: int = 0) -> list[int]:
+    axes = list(axis) if isinstance(axis, Sequence | np.ndarray) else [axis]
+    return axes if x._type.shape is None else [core.normal_axis(x, each, extra) for each in axes]
+
+
+def reshape(x: Value, sizes: Any) -> Value:
+    if isinstance(sizes, Value):
+        return core.op("Reshape", x, sizes, allowzero=1)
+    if any(size is None for size in sizes):
+        raise BuildError(
+            f"{x._graph.origin()}: a size of None cannot be used in a reshape. "
+            'Use value.length(axis), or give the input\'s dim a name such as "N".'
+        )
+    sizes = [int(size) if isinstance(size, Integral) else size for size in sizes]
+    fixed = _fixed_request(x, sizes)
+    return core.op("Reshape", x, sizes, allowzero=1) if fixed is None else core.op("Reshape", x, fixed)
+
+
+def _fixed_request(x: Value, sizes: list[Any]) -> list[int] | None:
+    """`sizes` as a constant, if Reshape's 0 ("as it was") and -1 ("the rest") can say the symbolic ones."""
+    if not all(isinstance(size, Dim) or (isinstance(size, int) and size != 0) for size in sizes):
+        return None
+    own = dict(enumerate(x._type.shape or ()))
+    request = [0 if isinstance(s, Dim) and own.get(axis) == s._size else s for axis, s in enumerate(sizes)]
+    if all(isinstance(size, int) for size in request):
+        return request
+    one_symbol = sum(isinstance(size, Dim) for size in sizes) == 1
+    if one_symbol and own and product(own.values()) == product(map(size_of, sizes)):
+        return [-1 if isinstance(size, Dim) else size for size in sizes]
+    return None
+
+
+def reshape_like(x: Value, like: Value) -> Value:
+    if core.same_shape(x, like):
+        return x
+    return reshape(x, core.shape_of(like) if like._type.shape is None else core.dims(like))
+
+
+def expand_like(x: Value, like: Value) -> Value:
+    return x if core.same_shape(x, like) else core.op("Expand", x, core.shape_of(like))
+
+
+def transpose(x: Value, axes: Any) -> Value:
+    if len(axes) == 0 or axes[0] is None:
+        return x._graph.read(x) if x._type.shape == () else core.op("Transpose", x)
+    order = axis_list(x, axes)
+    unmoved = x._type.shape is not None and order == list(range(x.ndim))
+    return x._graph.read(x) if unmoved else core.op("Transpose", x, perm=order)
+
+
+def swap_axes(x: Value, first: int, second: int) -> Value:
+    order = list(range(x.ndim))
+    first, second = axis_list(x, [first, second])
+    order[first], order[second] = second, first
+    return transpose(x, order)
+
+
+def move_axis(x: Value, source: int, target: int) -> Value:
+    if source == target:
+        return x._graph.read(x)
+    source, target = axis_list(x, [source, target])
+    order = [axis for axis in range(x.ndim) if axis != source]
+    return transpose(x, [*order[:target], source, *order[target:]])
+
+
+def flip(x: Value, axes: Sequence[int] = (0,)) -> Value:
+    count = len(axes)
+    return core.op("Slice", x, [-1] * count, [-END - 1] * count, list(axes), [-1] * count)
+
+
+def squeeze(x: Value, axis: Any) -> Value:
+    if axis is None and core.fixed_shape(x) is None:
+        raise BuildError(
+            f"{x._graph.origin()}: {x.name!r} is {x._type}, so the rank of .squeeze() would depend on the "
+            "sizes at run time. Name the axes to remove, as in .squeeze(-1)."
+        )
+    axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else axis_list(x, axis)
+    return core.op("Squeeze", x, axes) if axes else x._graph.read(x)
+
+
+def unsqueeze(x: Value, axis: Any) -> Value:
+    axes = axis_list(x, axis, extra=np.size(axis))
+    return core.op("Unsqueeze", x, axes) if axes else x._graph.read(x)
+
+
+def crop(x: Value, axes: Sequence[int], starts: core.Dims, lengths: core.Dims) -> Value:
+    """`lengths` elements from `starts` on. They must exist."""
+    sizes = core.dims(x)
+    cuts = [cut for cut in zip(axes, starts, lengths, strict=True) if cut[1:] != (0, sizes[cut[0]])]
+    if not cuts:
+        return x
+    axes, starts, lengths = zip(*cuts, strict=True)
+    return core.op("Slice", x, starts, [start + length for _, start, length in cuts], axes)
+
+
+def pad(x: Value, pads: Any, value: Any, mode: str, axes: Sequence[int] | None) -> Value:
+    if isinstance(pads, Sequence | np.ndarray) and len(pads) and isinstance(pads[0], Sequence | np.ndarray):
+        if any(not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2 for pair in pads):
+            core.refuse(x, "Pad", "pad.pads", f"pads is {pads}.", "Give a (start, end) pair for each axis.")
+        pads = [pair[side] for side in (0, 1) for pair in pads]
+    # Only the mode ties a Pad to an opset: conversion moves the rest between inputs and attributes.
+    opset = x._graph.opset
+    if mode == "wrap" and opset < 19:
+        core.refuse(x, "Pad", "pad.mode", f"Opset {opset} does not have mode 'wrap'.", "Use opset 19 or later.")
+    return core.op("Pad", x, pads, value, axes, mode=mode)

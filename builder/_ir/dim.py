@@ -1,0 +1,173 @@
+"""A symbolic size that works as an operand."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from builder._util.origin import called_by_user
+from verify._exports import INT64, Size, Symbolic, Type, unknown
+
+if TYPE_CHECKING:
+    from builder._ir.value import Value
+
+_Operator = Callable[[Any, Any], Any]
+
+
+def _arithmetic(on_values: _Operator, on_sizes: _Operator | None) -> tuple[_Operator, _Operator]:
+    """An operator of Dim, and its reflection."""
+
+    def apply(dim: Dim, other: Any, order: int) -> Any:
+        if not isinstance(other, Dim | Real):
+            return NotImplemented
+        if on_sizes is None or not isinstance(other, Dim | Integral):
+            with dim._source._graph.journal:
+                return on_values(*(dim._value().astype("float32"), other)[::order])
+        other = other if isinstance(other, Dim) else int(other)
+        if on_values in (operator.floordiv, operator.mod) and order == 1 and other == 0:
+            raise ZeroDivisionError(f"{dim} is divided by zero.")
+        size = on_sizes(*(dim._size, size_of(other))[::order])
+        if isinstance(size, int):
+            return size
+        return Dim(size, dim._source, lambda: on_values(*(dim._value(), other)[::order]))
+
+    return lambda dim, other: apply(dim, other, 1), lambda dim, other: apply(dim, other, -1)
+
+
+def _comparison(compare: _Operator) -> _Operator:
+    def apply(dim: Dim, other: Any) -> Any:
+        with dim._source._graph.journal:
+            size = dim._value()
+            fractional = isinstance(other, Real) and not isinstance(other, Integral)
+            return compare(size.astype("float32") if fractional else size, other)
+
+    return apply
+
+
+def _equality(compare: _Operator) -> _Operator:
+    at_run_time = _comparison(compare)
+
+    def apply(dim: Dim, other: Any) -> Any:
+        if isinstance(other, str):
+            return compare(str(dim), other)
+        if isinstance(other, np.ndarray):
+            return at_run_time(dim, other)
+        if not isinstance(other, Dim | Real):
+            return NotImplemented
+        if isinstance(other, Dim) and dim._size == other._size:
+            return compare is operator.eq
+        return SizeComparison(dim._source, compare is operator.ne, lambda: at_run_time(dim, other))
+
+    return apply
+
+
+def _on_value(name: str) -> Callable[..., Any]:
+    def apply(comparison: SizeComparison, *others: Any) -> Any:
+        with comparison._source._graph.journal:
+            return getattr(comparison._value(), name)(*others)
+
+    return apply
+
+
+def _on_number(name: str) -> Callable[[SizeComparison, Any], Any]:
+    def number(comparison: SizeComparison) -> Dim:
+        return Dim(unknown(), comparison._source, lambda: comparison._value().astype(INT64))
+
+    def apply(comparison: SizeComparison, other: Any) -> Any:
+        return getattr(number(comparison), name)(number(other) if isinstance(other, SizeComparison) else other)
+
+    return apply
+
+
+class SizeComparison:
+    """`dim == 1` or `dim != 1`. It is decided at run time, as a boolean value or, in arithmetic, as 0 or 1.
+
+    For Python, which needs an answer at once to compare two shapes, a symbolic size differs from every other size.
+    """
+
+    __slots__ = ("_source", "_truth", "_value")
+    __array_ufunc__ = None
+
+    def __init__(self, source: Value, truth: bool, compute: Callable[[], Value]) -> None:
+        self._source, self._truth, self._value = source, truth, compute
+
+    def __bool__(self) -> bool:
+        if called_by_user():
+            self._source._graph.note_unknown_size("Python compared a symbolic size")
+        return self._truth
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._value(), name)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("A comparison of a symbolic size has no elements until the graph runs. Use it as an operand.")
+
+    __and__, __rand__, __or__, __ror__ = map(_on_value, ["__and__", "__rand__", "__or__", "__ror__"])
+    __xor__, __rxor__, __invert__ = map(_on_value, ["__xor__", "__rxor__", "__invert__"])
+    __add__, __radd__, __sub__, __rsub__ = map(_on_number, ["__add__", "__radd__", "__sub__", "__rsub__"])
+    __mul__, __rmul__ = map(_on_number, ["__mul__", "__rmul__"])
+    __eq__, __ne__ = _on_value("__eq__"), _on_value("__ne__")
+
+    def __repr__(self) -> str:
+        return f"<a comparison of a size of {self._source.name!r}>"
+
+
+class Dim:
+    """A size that is known only at run time, such as `x.shape[0]` of a batch "N".
+
+    `str(dim)` is its name, and it equals that name. As an operand it acts like a Python int: it takes
+    the other operand's dtype. Arithmetic with ints gives another dim, and a comparison a boolean value.
+    """
+
+    __slots__ = ("_compute", "_size", "_source")
+    __array_ufunc__ = None
+
+    def __init__(self, size: Symbolic, source: Value, compute: Callable[[], Value]) -> None:
+        # The size is read from the value that it came from, so that it needs no other input.
+        self._size, self._source, self._compute = size, source, compute
+
+    def _value(self) -> Value:
+        value = self._compute()
+        type_ = Type(INT64, (), (self._size,))
+        return value if value._type == type_ else value._graph.assume(value, type_)
+
+    __add__, __radd__ = _arithmetic(operator.add, operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub, operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul, operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod, lambda a, b: a - a // b * b)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv, None)
+    __pow__, __rpow__ = _arithmetic(operator.pow, None)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __int__(self) -> NoReturn:
+        raise TypeError(
+            f"The size {self} is known only at run time, so Python cannot use it as a number. "
+            "Use it as an operand of a value, or give the input a fixed size."
+        )
+
+    __index__ = __float__ = __bool__ = __int__
+
+    def __str__(self) -> str:
+        return str(self._size)
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+
+def size_of(dim: int | Dim) -> Size:
+    return dim._size if isinstance(dim, Dim) else dim

@@ -1,0 +1,21 @@
+"""What a model has beside its graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+from attrs import Factory, define
+
+from builder._ir.node import Node
+from builder._ir.value import Value
+
+
+@define(eq=False)
+class Metadata:
+    """What an imported file said, and what is known of the ops of other domains."""
+
+    header: onnx.ModelProto = Factory(onnx.ModelProto)  # doc strings, local functions and versions of other domains
+    notes: dict[str, str] = Factory(dict)  # the doc strings of an imported model's weights
+    outputs: dict[str, Value] = Factory(dict)  # of an imported model
+    foreign: dict[Node, None] = Factory(dict)  # an ordered set
+    custom_rules: dict[str, Callable[..., Any]] = Factory(dict)  # by qualified op

@@ -1,0 +1,115 @@
+"""Nodes as users see them: to walk a graph, to rewrite it, and in their gradient rules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from onnx import helper
+
+from builder._ir import branches
+from builder._ir.array import shapes
+from builder._ir.graph import Graph
+from builder._ir.literals import lift
+from builder._ir.node import Node as Inner
+from builder._ir.outputs import read_named
+from builder._ir.replay import Replay
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._util.errors import BuildError
+from verify._exports import shapes_differ
+
+
+class Node:
+    """A read-only view of one node."""
+
+    def __init__(self, node: Inner) -> None:
+        self._node = node
+
+    @property
+    def op_type(self) -> str:
+        return self._node.source.op_type if self._node.source and self._node.foreign else self._node.op
+
+    @property
+    def domain(self) -> str:
+        """Empty for a standard op."""
+        return self._node.source.domain if self._node.source else ""
+
+    @property
+    def name(self) -> str:
+        """Its name in the imported model, or else that of its first output."""
+        return (self._node.source and self._node.source.name) or self._node.y.name
+
+    @property
+    def inputs(self) -> tuple[Value | None, ...]:
+        """None for an omitted one. Those of a loop are its count and condition, or what it scans."""
+        return self._node.inputs
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return tuple(self._node.outputs)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes that are given, without subgraphs."""
+        protos = self._node.source.attribute if self._node.source else ()
+        return {proto.name: helper.get_attribute_value(proto) for proto in protos} | self._node.attrs
+
+    @property
+    def parent(self) -> "Node | None":
+        """The If, Loop or Scan that holds it, once that is finished."""
+        owner = self._node.frame.owner
+        return Node(owner) if owner else None
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r}: {self._node}>"
+
+
+Replace = Callable[[Node], Sequence[Value] | Value | None]
+
+
+def nodes(graph: Graph, outputs: Mapping[str, Value] | Sequence[Value] | Value) -> list[Node]:
+    values = outputs.values() if isinstance(outputs, Mapping) else [outputs] if isinstance(outputs, Value) else outputs
+    return [Node(node) for node in Live([graph.read(value) for value in values]).nodes]
+
+
+def rewrite(graph: Graph, outputs: Mapping[str, Value], replace: Replace) -> dict[str, Value]:
+    """The assignments to the states that `outputs` read move to the copy, which is the model from then on."""
+    outputs = read_named(graph, outputs, "outputs")
+    read = {graph.state_of[value] for value in Live(outputs.values()).values if value in graph.state_of}
+    assigned = {state: value for state, value in graph.root.assigned.items() if state in read}
+    with graph.journal:
+        copy = _Rewrite(graph, Live([*outputs.values(), *assigned.values()], rules=True), replace)
+        copy.run(graph.root)
+        for state, value in assigned.items():
+            branches.set_state(graph, state, copy[value])
+        return {name: copy[value] for name, value in outputs.items()}
+
+
+class _Rewrite(Replay):
+    def __init__(self, graph: Graph, live: Live, replace: Replace) -> None:
+        super().__init__(graph, live, {})
+        self._replace = replace
+
+    def copy(self, node: Inner, outputs: list[Value]) -> Sequence[Value]:
+        copies = super().copy(node, outputs)
+        made = copies[0]._node
+        assert made
+        if made.foreign:
+            self.graph.journal.put(self.graph.metadata.foreign, made, None)
+        self._keep_states(zip(outputs, copies, strict=True))
+        with self.graph.deriving(None):
+            given = self._replace(Node(made))
+            if given is None:
+                return copies
+            results = list(given) if isinstance(given, list | tuple) else [given]
+            if len(results) != len(copies):
+                raise BuildError(f"{made} has {len(copies)} outputs, but got {len(results)}. Return one for each.")
+            return [self._fitted(made, result, copy) for result, copy in zip(results, copies, strict=True)]
+
+    def _fitted(self, node: Inner, result: Any, old: Value) -> Value:
+        """The nodes that follow were verified with the old type, so the new value must have it."""
+        new = lift(self.graph, result, old.dtype)
+        if new._type.kind != old._type.kind or shapes_differ(new._type.shape, old._type.shape):
+            raise BuildError(f"{node} gives {old._type}, but its replacement is {new._type}. Give it the same type.")
+        if old._type.contents is not None and new._type.contents != old._type.contents:
+            raise BuildError(f"{node} gives sizes on which later shapes rest, so it cannot be replaced. Keep it.")
+        return new if new._type.containers else shapes.reshape_like(new, old)

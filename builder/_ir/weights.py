@@ -1,0 +1,30 @@
+"""The numbers behind a graph's params and states."""
+
+from collections.abc import Callable
+
+from builder._ir.lock import WeightsLock
+from builder._util.journal import Journal, Names
+from verify._exports import Array
+
+
+class Weights:
+    """A builder's arrays by name, and the names of the layers that own them. Its trainers share them."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.layer_names = Names(journal)
+        self.trainers = 0  # how many have been made, so that each draws other numbers
+        self.lock = WeightsLock()
+        self.sync: Callable[[], None] | None = None  # fetches the arrays from the trainer that has the latest
+        self._arrays: dict[str, Array] = {}
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """The current arrays. Replace one, and never write to it; copy one to keep it past a step."""
+        if self.sync:
+            self.lock.read(self._fetch)
+        return self._arrays
+
+    def _fetch(self) -> None:
+        if sync := self.sync:
+            sync()
+            self.sync = None

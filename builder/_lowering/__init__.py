@@ -1,1 +1,0 @@
-"""Forms of the forward pass whose gradients run fast on a CPU. They change results by rounding only."""

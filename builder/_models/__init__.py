@@ -1,0 +1,1 @@
+"""Whole models: importing, exporting, saving and transforming them."""

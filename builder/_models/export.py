@@ -1,0 +1,92 @@
+"""From values to a checked ModelProto: simplify, convert, write, check."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import onnx
+
+from builder._ir.graph import Graph
+from builder._ir.outputs import read_named
+from builder._ir.value import Value
+from builder._onnx.convert import write
+from builder._onnx.header import all_nodes
+from builder._onnx.writer import Store, embed
+from builder._passes.simplify import Simplification
+from builder._util.collector import collector_paused
+from builder._util.errors import BuildError
+from verify._exports import NEWEST_OPSET, Array, Shape, shapes_differ, type_from_proto
+
+
+def check_opset(opset: object) -> int:
+    if not isinstance(opset, Integral) or not 1 <= int(opset) <= NEWEST_OPSET:
+        raise BuildError(f"opset is {opset!r}. The installed onnx knows opsets 1 to {NEWEST_OPSET}.")
+    return int(opset)
+
+
+def export(graph: Graph, outputs: Mapping[str, Value], opset: int | None, store: Store = embed) -> onnx.ModelProto:
+    outputs = read_named(graph, outputs, "outputs")
+    if not outputs:
+        raise BuildError('A model needs an output. Give at least one, as in {"y": y}.')
+    return checked_model(graph, outputs, opset, graph.weights.arrays, store=store)
+
+
+@collector_paused()
+def checked_model(
+    graph: Graph,
+    outputs: Mapping[str, Value],
+    opset: int | None,
+    frozen: Mapping[str, Array],
+    declared: Sequence[Value] = (),
+    store: Store = embed,
+) -> onnx.ModelProto:
+    """The `frozen` weights are initializers. The others are inputs, as are all of `declared`, frozen or not."""
+    opset = graph.opset if opset is None else check_opset(opset)
+    fed = {value.name for value in declared}
+    fixed = {name: array for name, array in frozen.items() if name not in fed}
+    folded = Simplification(graph, [*outputs.values(), *declared], fixed)
+    copies = {name: folded[value] for name, value in outputs.items()}
+    inputs = [folded[value] for value in declared]
+    model = write(folded.graph, copies, opset, frozen, inputs, store, exporting=True).model
+    _restore_interface(model.graph, graph, outputs)
+    for info in (*model.graph.input, *model.graph.output):
+        if not _has_rank(info):
+            raise BuildError(
+                f"The rank of {info.name!r} is unknown, but ONNX requires one of a model's inputs and outputs. "
+                "Give an input a shape, and an output a rank with .reshape(...) or .ravel()."
+            )
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise BuildError(f"onnx.checker refuses the model: {error}") from error
+    return model
+
+
+def _restore_interface(written: onnx.GraphProto, graph: Graph, outputs: Mapping[str, Value]) -> None:
+    """An imported model's inputs and outputs are declared as they were, unless that was wrong."""
+    kept = [
+        info
+        for info in graph.metadata.header.graph.output
+        if outputs.get(info.name) is graph.metadata.outputs.get(info.name)
+    ]
+    read = {name for node in all_nodes(written.node) for name in node.input}
+    inferred = {info.name: _shape(info) for info in written.output if info.name in read}
+    for infos, originals in ((written.input, graph.metadata.header.graph.input), (written.output, kept)):
+        by_name = {info.name: info for info in originals if _has_rank(info)}
+        for info in infos:
+            if (original := by_name.get(info.name)) and not shapes_differ(_shape(original), _shape(info)):
+                info.CopyFrom(original)
+    # A declared size may be that of the exporter's sample. onnxruntime would trust it in the nodes that read on.
+    for info in written.output:
+        if info.name in inferred and info.name not in graph.inputs:
+            for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+                if (own := inferred[info.name]) is None or not isinstance(own[axis], int):
+                    dim.ClearField("dim_value")
+
+
+def _shape(info: onnx.ValueInfoProto) -> Shape | None:
+    type_ = type_from_proto(info.type, {})
+    return type_.shape if type_ else None
+
+
+def _has_rank(info: onnx.ValueInfoProto) -> bool:
+    return info.HasField("type") and (not info.type.HasField("tensor_type") or info.type.tensor_type.HasField("shape"))

@@ -1,0 +1,234 @@
+"""A whole model, read into a new graph."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import onnx
+from attrs import Factory, define, evolve
+
+from builder._ir.foreign import UNTYPED
+from builder._ir.graph import BASE_OPSET, Graph
+from builder._ir.value import Value
+from builder._models.importing.order import sorted_copy
+from builder._models.importing.roles import Role, Roles
+from builder._onnx.header import function_key, header_of
+from builder._onnx.reader import STANDARD, Inputs, Reader
+from builder._onnx.writer import ROLES
+from builder._util.errors import BuildError
+from builder._util.origin import Origin
+from verify import VerifyError, check
+from verify._exports import (
+    Array,
+    ModelFile,
+    ModelOrPath,
+    Type,
+    is_external,
+    is_float,
+    is_size_name,
+    named,
+    read_model,
+    report,
+    stored_tensors,
+    type_from_proto,
+)
+
+_NOTED = {ROLES["param"]: Role.WEIGHT, ROLES["stored"]: Role.STATISTIC, ROLES["constant"]: Role.SETTING}
+# Faults of a file that do not touch its meaning, and that a written model no longer has.
+_MENDED = ("graph.declared_shape", "graph.ir_dtype", "graph.order", "graph.unlisted", "graph.outer_output")
+_MOST_LISTED = 20
+_MOST_INSPECTED = 4096  # elements of a weight, which may be on disk
+
+
+@define(eq=False)
+class _ModelReader(Reader):
+    """With `tuning`, initializers become params, states and constants. Without, the model keeps its meaning."""
+
+    roles: Roles = Factory(lambda: Roles({}, 0))
+    uses: dict[str, Role] = Factory(dict)
+    chosen: frozenset[str] = frozenset()  # globs of initializers that are weights, wherever they go
+    tuning: bool = False
+    switch_modes: bool = False
+    twins: dict[tuple[Value, Role], Value] = Factory(dict)
+    copies: dict[str, str] = Factory(dict)  # initializers that stand in the file as an Identity of another
+    reserved: frozenset[str] = frozenset()  # the names of the main graph
+
+    def initializer(self, name: str, array: Array, note: str) -> None:
+        if self._is_chosen(name) and (is_float(array.dtype) or not self.tuning):
+            role = Role.WEIGHT
+        elif not is_float(array.dtype):
+            role = Role.SETTING
+        elif note in _NOTED:
+            role = _NOTED[note]
+        else:
+            role = self.uses.get(name, Role.WEIGHT)
+            if self.tuning and _looks_fixed(array):
+                role = Role.SETTING
+        self.scope[name] = held = self._hold(self._unique(name), array, role)
+        if held._kind == "param":
+            self.graph.metadata.notes[held.name] = note
+
+    def define(self, name: str, value: Value, rename: bool) -> None:
+        self.scope[name] = value
+        if self.named:
+            name = self._unique(name)
+            value._name = name if rename else value.name
+            if self.tuning:
+                self.graph.values.claim(name, value)
+
+    def operands(self, proto: onnx.NodeProto) -> list[Value | None]:
+        """Exporters merge equal tensors, so a weight may also be a setting. That use gets a copy."""
+        inputs = super().operands(proto)
+        for index, value in enumerate(inputs):
+            if value is None or value._kind != "param" or self._is_chosen(value.name):
+                continue
+            role = self.roles.of_input(proto, index)
+            if role is Role.SETTING or (role is Role.STATISTIC and self.tuning):
+                if (value, role) not in self.twins or self.twins[value, role]._discarded:
+                    name = self._unique(value.name)
+                    self.twins[value, role] = self._hold(name, self.graph.weights.arrays[value.name], role)
+                inputs[index] = self.twins[value, role]
+        return inputs
+
+    def read_nodes(self, protos: Iterable[onnx.NodeProto]) -> None:
+        if not (self.named and self.tuning):
+            return super().read_nodes(protos)
+        if not self._in_subgraph:
+            for name, source in self.copies.items():
+                array = self.scope[source]._array
+                self.initializer(name, self.graph.weights.arrays[source] if array is None else array, "")
+        return super().read_nodes(proto for proto in protos if not self._held_as_initializer(proto))
+
+    def _held_as_initializer(self, proto: onnx.NodeProto) -> bool:
+        """Some exporters store weights as Constant nodes. One that is chosen becomes a param here."""
+        if proto.op_type == "Constant" and proto.domain in STANDARD and self._is_chosen(proto.output[0]):
+            (constant,) = self.read_node(proto, [])
+            if constant._array is not None and is_float(constant.dtype):
+                self.initializer(proto.output[0], constant._array, "")
+                return True
+        return not self._in_subgraph and not self.copies.keys().isdisjoint(proto.output)
+
+    def standard(self, op: str, inputs: Inputs, attrs: dict[str, Any], outputs: int) -> Sequence[Value]:
+        results = super().standard(op, inputs, attrs, outputs)
+        assert results[0]._node
+        if not self.switch_modes:
+            return results
+        from builder._models.importing.modes import SWITCHED  # it loads the layers, which few imports need
+
+        return SWITCHED[op](results[0]._node) if op in SWITCHED else results
+
+    def _hold(self, name: str, array: Array, role: Role) -> Value:
+        graph, type_ = self.graph, Type(array.dtype, array.shape)
+        if role in (Role.SETTING, Role.NO_GRADIENT):
+            constant = graph.constant(array, name)
+            return graph.register(constant) if self.tuning else constant
+        if role is Role.STATISTIC and self.tuning:
+            return graph.stored[graph.declare(name, type_, "state", array)]
+        return graph.declare(name, type_, "param", array)
+
+    @property
+    def _in_subgraph(self) -> bool:
+        return len(self.scope.maps) > 2
+
+    def _is_chosen(self, name: str) -> bool:
+        return name in self.chosen or (self.tuning and any(fnmatchcase(name, glob) for glob in self.chosen))
+
+    def _unique(self, name: str) -> str:
+        """Subgraphs side by side may use one name."""
+        taken = name in self.graph.values.taken or (self._in_subgraph and name in self.reserved)
+        while taken:
+            name = self.graph.values.fresh(name)
+            taken = name in self.reserved
+        return name
+
+
+def import_model(
+    model: ModelOrPath,
+    opset: int | None = None,
+    seed: int = 0,
+    *,
+    chosen: Sequence[str] = (),
+    tuning: bool = False,
+    switch_modes: bool = False,
+) -> tuple[Graph, dict[str, Value]]:
+    """The graph, and the values of the main graph by name. Its `header` lists the model's inputs and outputs."""
+    file = _checked(read_model(model, open_data=True))
+    proto = file.proto.graph
+    own = next((entry.version for entry in file.proto.opset_import if entry.domain in STANDARD), BASE_OPSET)
+    graph = Graph(opset or own, seed)
+    graph.metadata.header = _header(file, keep_defaults=not tuning)
+    functions = {function_key(function): function for function in graph.metadata.header.functions}
+    roles = Roles(functions, own)
+    stored = {tensor.name for tensor in proto.initializer} | {tensor.values.name for tensor in proto.sparse_initializer}
+    defaults = [info.name for info in graph.metadata.header.graph.input if info.name in stored]
+    copies = _copies(proto, stored) if tuning else {}
+    reader = _ModelReader(
+        graph,
+        own,
+        evolve(file, proto=graph.metadata.header),
+        functions,
+        named=True,
+        roles=roles,
+        uses=roles.of_names((node for node in proto.node if copies.keys().isdisjoint(node.output)), [*stored, *copies]),
+        copies=copies,
+        chosen=frozenset([*chosen, *defaults]),
+        tuning=tuning,
+        switch_modes=switch_modes,
+        reserved=frozenset([*stored, *(info.name for info in proto.input), *(y for n in proto.node for y in n.output)]),
+    ).nested(proto)
+    with graph.unlisted(), graph.deriving(Origin("the imported model")):
+        for info in graph.metadata.header.graph.input:
+            if info.name not in stored:
+                reader.scope[info.name] = graph.declare(info.name, _input_type(info), "input")
+        graph.metadata.outputs = dict(zip((info.name for info in proto.output), reader.read_graph(proto), strict=True))
+    file.close()
+    if tuning:
+        _check_chosen(graph, chosen)
+    return graph, dict(reader.scope)
+
+
+def _looks_fixed(array: Array) -> bool:
+    """Exporters store an epsilon or a factor as a scalar, and a mask with infinities or the lowest float."""
+    start = array.ravel()[:_MOST_INSPECTED]
+    with np.errstate(all="ignore"):
+        return array.ndim == 0 or not np.isfinite(start + start).all()
+
+
+def _checked(file: ModelFile) -> ModelFile:
+    findings = check(file.proto)
+    faults = [f for f in findings if (f.severity == "error" and f.rule not in _MENDED) or f.rule == "model.unchecked"]
+    if faults:
+        reports = [report(f"At {fault.node}", fault) for fault in faults[:_MOST_LISTED]]
+        raise VerifyError("\n".join(["The model is not valid ONNX, or not within the limits.", *reports]), faults)
+    return evolve(file, proto=sorted_copy(file.proto)) if any(f.rule == "graph.order" for f in findings) else file
+
+
+def _header(file: ModelFile, keep_defaults: bool) -> onnx.ModelProto:
+    """From IR 4 on, an initializer that is listed as an input is only its default."""
+    header = header_of(file.proto)
+    if not keep_defaults or file.proto.ir_version < 4:
+        stored = {tensor.name for tensor in file.proto.graph.initializer}
+        del header.graph.input[:]
+        header.graph.input.extend(info for info in file.proto.graph.input if info.name not in stored)
+    for tensor in filter(is_external, stored_tensors(header)):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(file.array(tensor), tensor.name))
+    return header
+
+
+def _copies(graph: onnx.GraphProto, stored: set[str]) -> dict[str, str]:
+    """PyTorch stores equal tensors once, and gives the others back by Identity. They must train apart."""
+    identities = [node for node in graph.node if node.op_type == "Identity" and node.domain in STANDARD]
+    outputs = {info.name for info in graph.output}
+    return {n.output[0]: n.input[0] for n in identities if n.input[0] in stored and n.output[0] not in outputs}
+
+
+def _input_type(info: onnx.ValueInfoProto) -> Type:
+    names = [dim.dim_param for dim in info.type.tensor_type.shape.dim]
+    return type_from_proto(info.type, {name: named(name) for name in names if is_size_name(name)}) or UNTYPED
+
+
+def _check_chosen(graph: Graph, globs: Sequence[str]) -> None:
+    for glob in globs:
+        if not any(name == glob or fnmatchcase(name, glob) for name in graph.params):
+            raise BuildError(f"{glob!r} in params= matches no float initializer or Constant node. Check their names.")

@@ -1,0 +1,31 @@
+"""Nodes in running order. onnxruntime takes them in any, and its float16 converter appends its Casts at the end."""
+
+from graphlib import TopologicalSorter
+
+import onnx
+
+from verify._exports import outer_names, subgraphs
+
+
+def sorted_copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Of a model that has no cycle."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    _sort(copy.graph)
+    for function in copy.functions:
+        _sort(function)
+    return copy
+
+
+def _sort(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    sorter: TopologicalSorter[int] = TopologicalSorter()
+    for index, node in enumerate(graph.node):
+        reads = [*node.input]
+        for inner in subgraphs(node):
+            _sort(inner)
+            reads += outer_names(inner)
+        sorter.add(index, *sorted(makers[name] for name in reads if name in makers))
+    nodes = [graph.node[index] for index in sorter.static_order()]
+    del graph.node[:]
+    graph.node.extend(nodes)

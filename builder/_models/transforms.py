@@ -1,0 +1,112 @@
+"""Functions from one model to another."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx
+from attrs import evolve
+
+from builder._autodiff.grad import gradients
+from builder._ir.array import shapes
+from builder._ir.array.core import op
+from builder._ir.graph import Graph
+from builder._ir.value import Value
+from builder._models.export import check_opset, checked_model
+from builder._models.importing.model import import_model
+from builder._onnx.writer import Store, embed
+from builder._util.errors import BuildError, ConversionError
+from verify._exports import NEWEST_OPSET, ModelOrPath, is_float, suggestion, unknowns
+
+Names = Iterable[str] | str
+
+
+def vjp(model: ModelOrPath, wrt: Names, of: Names) -> onnx.ModelProto:
+    """`model` with an input `grad_<y>` for each `y` in `of`, and an output `grad_<x>` for each `x` in `wrt`.
+
+    `wrt` names inputs and initializers. The result keeps the model's opset unless a gradient needs a later one.
+    """
+    return differentiate(model, wrt, of, embed)
+
+
+def convert(model: ModelOrPath, opset: int) -> onnx.ModelProto:
+    """`model` at another opset, with the same results. Raises ConversionError if there is no such model."""
+    return rewrite_at(model, check_opset(opset), embed)
+
+
+def simplify(model: ModelOrPath) -> onnx.ModelProto:
+    """`model` without the nodes that do nothing, with small constants folded and equal nodes merged."""
+    return rewrite_at(model, None, embed)
+
+
+def rewrite_at(model: ModelOrPath, opset: int | None, store: Store) -> onnx.ModelProto:
+    graph, _ = import_model(model)
+    return _write(graph, graph.metadata.outputs, opset, store)
+
+
+def differentiate(model: ModelOrPath, wrt: Names | None, of: Names | None, store: Store) -> onnx.ModelProto:
+    """None stands for all the float inputs and weights, or all the float outputs."""
+    wrt = None if wrt is None else _listed(wrt)
+    graph, values = import_model(model, chosen=wrt or ())
+    sources = {name: x for name, x in values.items() if x._kind in ("input", "param")}
+    wrt, of = _floats(sources) if wrt is None else wrt, _floats(graph.metadata.outputs) if of is None else _listed(of)
+    xs, ys = _look_up(wrt, sources, "input or initializer"), _look_up(of, values, "output")
+    for name in (*wrt, *of):
+        if f"grad_{name}" in values or (name in wrt and name in of):
+            raise BuildError(f"The name 'grad_{name}' would stand for two values. Rename one in the model.")
+    seeds = [(y, _cotangent(graph, name, y)) for name, y in zip(of, ys, strict=True)]
+    for name, y in graph.metadata.outputs.items():
+        if y.shape is None and y._node and not y._type.containers and is_float(y.dtype):
+            # Its declared rank may not always hold, so that goes to a copy, which no gradient reads.
+            graph.metadata.outputs[name] = op("Expand", y, np.zeros(0, np.int64))
+    outputs = graph.metadata.outputs | {
+        f"grad_{name}": g for name, g in zip(wrt, gradients(graph, seeds, xs), strict=True)
+    }
+    opset = graph.opset
+    while True:
+        try:
+            return _write(graph, outputs, opset, store)
+        except ConversionError as error:
+            later = error._works_at or opset + 1
+            if not opset < later <= NEWEST_OPSET:
+                raise
+            opset = later
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _floats(values: Mapping[str, Value]) -> list[str]:
+    return [name for name, value in values.items() if is_float(value.dtype)]
+
+
+def _look_up(names: list[str], values: Mapping[str, Value], what: str) -> list[Value]:
+    if not names:
+        raise BuildError(f"Name at least one {what}.")
+    for name in names:
+        if name not in values:
+            hint = suggestion(str(name), values) or f"Choose from: {list(values)!s:.400}"
+            raise BuildError(f"The model has no {what} {name!r}. {hint}")
+        if not is_float(values[name].dtype):
+            raise BuildError(f"{name!r} is no float tensor, so it has no gradient. Leave it out.")
+    return [values[name] for name in names]
+
+
+def _cotangent(graph: Graph, name: str, y: Value) -> Value:
+    type_ = evolve(y._type, contents=None)
+    declared = next((info.type.tensor_type for info in graph.metadata.header.graph.output if info.name == name), None)
+    if type_.shape is None and declared and declared.HasField("shape"):
+        cotangent = graph.declare(f"grad_{name}", evolve(type_, shape=unknowns(len(declared.shape.dim))), "input")
+        return shapes.reshape_like(cotangent, y)  # whose rank may differ from run to run
+    return graph.declare(f"grad_{name}", type_, "input")
+
+
+def _write(graph: Graph, outputs: Mapping[str, Value], opset: int | None, store: Store) -> onnx.ModelProto:
+    """With all of the model's inputs, in their order."""
+    listed = [graph.inputs.get(info.name, graph.params.get(info.name)) for info in graph.metadata.header.graph.input]
+    inputs = list(dict.fromkeys(value for value in (*listed, *graph.inputs.values()) if value is not None))
+    model = checked_model(graph, outputs, opset, graph.weights.arrays, inputs, store)
+    # Here a running mean is held as a param too, and must not be marked as trainable for that.
+    for tensor in model.graph.initializer:
+        tensor.doc_string = graph.metadata.notes.get(tensor.name, tensor.doc_string)
+    return model

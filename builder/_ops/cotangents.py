@@ -1,0 +1,71 @@
+"""Zeros, sums and dtypes of cotangents. That of a sequence is a sequence of the same shapes.
+
+The cotangent of a 16-bit float is float32. A mean over a million elements sends each a millionth, of which float16
+keeps one digit, and a few more factors would leave zero.
+"""
+
+from collections.abc import Callable
+
+from attrs import evolve
+
+from builder._ir import loops
+from builder._ir.array import core
+from builder._ir.array.core import op
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._ops.versions import Unsupported, emit_at
+from verify._exports import FLOAT32, DType, Type, elem_type, is_float
+
+# Their rules look for the result among the operands. onnxruntime may round the one to 16 bits and not the others, so
+# the result is computed again.
+_EXTREMES = frozenset(["Max", "Min", "ReduceMax", "ReduceMin", "ScatterElements"])
+
+
+def cotangent_type(type_: Type) -> Type:
+    return evolve(type_, dtype=FLOAT32, contents=None) if _is_half(type_.dtype) else type_
+
+
+def widened(g: Value) -> Value:
+    return cast(g, cotangent_type(g._type).dtype)
+
+
+def widened_node(node: Node) -> Node:
+    """`node` as its gradient rule sees it: with its 16-bit tensors in the dtype of their cotangents."""
+    halves = [x for x in (*node.operands, *node.outputs) if _is_half(x.dtype) and not x._type.containers]
+    if not halves or node.op == "Dropout":  # whose rule gives the node itself another output
+        return node
+    wide: dict[Value | None, Value] = {x: x.astype(FLOAT32) for x in halves}
+    twin = evolve(node, inputs=tuple(wide.get(x, x) for x in node.inputs))
+    again = node.op in _EXTREMES
+    twin.outputs = list(emit_at(node.opset, node, twin.inputs)) if again else [wide.get(y, y) for y in node.outputs]
+    return twin
+
+
+def cast(g: Value, dtype: DType) -> Value:
+    return g if g.dtype == dtype else _map(lambda item: item.astype(dtype), dtype, g)
+
+
+def zeros_like(x: Value) -> Value:
+    """A cotangent of zero for `x`."""
+    return _map(lambda item: core.full_like(widened(item), 0), cotangent_type(x._type).dtype, x)
+
+
+def add(a: Value, b: Value) -> Value:
+    return _map(lambda left, right: left + right, a.dtype, a, b)
+
+
+def _is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def _map(function: Callable[..., Value], dtype: DType, first: Value, *others: Value) -> Value:
+    if not first._type.containers:
+        return function(first, *others)
+    if "optional" in first._type.containers:
+        raise Unsupported("An optional value has no gradient. Unwrap it before it depends on what is trained.")
+
+    def append(index: Value, carried: list[Value]) -> loops.Trip:
+        return [op("SequenceInsert", *carried, function(*(op("SequenceAt", x, index) for x in (first, *others))))], []
+
+    empty = first._graph.emit("SequenceEmpty", [], {"dtype": elem_type(dtype)})
+    return loops.repeat(op("SequenceLength", first), empty, append)[0][0]

@@ -1,0 +1,10 @@
+"""One module for each family of ops: its gradients, its decompositions and its versions.
+
+At ties and kinks the gradients follow PyTorch.
+"""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _family in iter_modules(__path__, f"{__name__}."):
+    import_module(_family.name)

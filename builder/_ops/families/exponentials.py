@@ -1,0 +1,64 @@
+"""Exponentials and logarithms that must keep the digits which the plain formula loses."""
+
+import math
+
+from builder._ir.array import core
+from builder._ir.array.core import op
+from builder._ir.array.elementwise import where
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._ops.common import ranked, widened
+from builder._ops.decompositions import decomposition
+from builder._ops.gradients import REMARKS
+
+# Gradients
+
+
+REMARKS["LogCumSumExp"] = "It needs the rank of X. An axis of symbolic size may have up to 2³¹ elements."
+
+
+# Decompositions
+
+
+_LONGEST_AXIS = 2**31
+
+
+@decomposition("Log1p")
+def _log1p(node: Node) -> Value:
+    """The rounding of 1 + x enters the logarithm and the divisor alike, and cancels."""
+    x = widened(node.x)
+    rounded = 1 + x
+    unchanged = (rounded == 1) | (x == math.inf)
+    rounded = where(unchanged, 2, rounded)
+    return where(unchanged, x, rounded.log() * (x / (rounded - 1))).astype(node.x.dtype)
+
+
+@decomposition("Expm1")
+def _expm1(node: Node) -> Value:
+    """Near 0, x / log(exp(x)) undoes the rounding of exp(x)."""
+    x = widened(node.x)
+    rounded = x.exp()
+    near = (abs(x) < 1) & (rounded != 1)
+    correction = where(near, x / where(near, rounded, 2).log(), 1)
+    return where(rounded == 1, x, (rounded - 1) * correction).astype(node.x.dtype)
+
+
+@decomposition("LogCumSumExp")
+def _log_cumulative_sum_exp(node: Node) -> Value:
+    """Each pass doubles the run that an element sums. No one shift would keep every prefix from underflowing."""
+    y, axis = widened(ranked(node.x)), node.attr("axis")
+    length = core.dims(y)[axis]
+    reach = 1
+    while reach < (length if isinstance(length, int) else _LONGEST_AXIS):
+        earlier = core.arange(y._graph, length) - reach
+        exists = (earlier > -1).unsqueeze(list(range(1, y.ndim - core.normal_axis(y, axis))))
+        y = _log_add_exp(y, where(exists, op("Gather", y, where(earlier < 0, 0, earlier), axis=axis), -math.inf))
+        reach *= 2
+    return y.astype(node.x.dtype)
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    swapped = a < b
+    high, low = where(swapped, b, a), where(swapped, a, b)
+    gap = where((low == high) & (abs(low) == math.inf), -math.inf, low - high)
+    return high + (1 + gap.exp()).log()

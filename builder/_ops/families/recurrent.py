@@ -1,0 +1,232 @@
+"""RNN, GRU and LSTM."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from builder._ir import loops
+from builder._ir.array import core, shapes
+from builder._ir.array.core import op
+from builder._ir.array.elementwise import where
+from builder._ir.dim import size_of
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._ops.common import ranked, size_value, unless_above, widened
+from builder._ops.decompositions import decomposition
+from builder._ops.families.recurrent_activations import Activation, activations
+from builder._ops.gradients import REMARKS
+from builder._ops.versions import Rewritten, down_from, emit_at, refuse_across
+from verify._exports import Type
+
+# Gradients
+
+
+_GATED = (
+    "A sequence of length 0 gives zero states, as in onnxruntime. Affine, ScaledTanh and ThresholdedRelu need their "
+    "`activation_alpha` and `activation_beta` stated."
+)
+REMARKS["GRU"] = _GATED
+REMARKS["LSTM"] = (
+    f"{_GATED} With `clip`, the gradient's run fails if a cell state exceeds it: the spec clips that state before the "
+    "last activation, and onnxruntime does not."
+)
+REMARKS["RNN"] = (
+    "A sequence of length 0 gives a zero state, as in onnxruntime. An activation needs its `activation_alpha` and "
+    "`activation_beta` stated at the position of its direction, since onnxruntime reads them otherwise than the spec."
+)
+
+
+# Decompositions
+#
+# The backward pass repeats every trip, so a cell does only what depends on the state.
+
+
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+@frozen(eq=False)
+class _Direction:
+    """What one direction of a node computes with."""
+
+    node: Node
+    backward: bool
+    functions: list[Activation]
+    hidden: Any
+    x: Value
+    w: Value
+    r: Value
+    bias: Value | None
+    peepholes: Value | None
+    starts: list[Value]
+
+    def ordered(self, x: Value) -> Value:
+        """The steps of `x` as this direction meets them, and back."""
+        return core.shaped_like(shapes.flip(x), x) if self.backward else x
+
+    def split(self, x: Value, *gates: int, axis: int = -1) -> Sequence[Value]:
+        return x._graph.emit("Split", [x, [count * self.hidden for count in gates]], {"axis": axis}, len(gates))
+
+    def biases(self) -> Sequence[Value | None]:
+        """Those of W and of R."""
+        return [None, None] if self.bias is None else self.split(self.bias, *[_GATES[self.node.op]] * 2)
+
+    def projected(self, *biases: Value | None) -> Value:
+        """The input's share of every gate, at all steps."""
+        first, *rest = biases
+        y = self.x @ self.w.T
+        return y if first is None else y + sum((bias for bias in rest if bias is not None), first)
+
+    def clipped(self, x: Value) -> Value:
+        limit = self.node.attr("clip")
+        return x if limit is None else x.clip(-limit, limit)
+
+
+# What to scan over, and the function from one step's rows and the states to the next states.
+_Cell = tuple[Sequence[Value], Callable[..., list[Value]]]
+
+
+def _affine(h: Value, weights: Value, addend: Value | None) -> Value:
+    return op("Gemm", h, weights, addend, transB=1)
+
+
+def _rnn_cell(way: _Direction) -> _Cell:
+    (f,) = way.functions
+    return [way.projected(*way.biases())], lambda row, h: [f(way.clipped(_affine(h, way.r, row)))]
+
+
+def _gru_cell(way: _Direction) -> _Cell:
+    f, g = way.functions
+    input_bias, state_bias = way.biases()
+    linear_first = way.node.attr("linear_before_reset")
+    r_gates, r_new = way.split(way.r, 2, 1, axis=0)
+    gates_bias, new_bias = way.split(state_bias, 2, 1) if linear_first and state_bias is not None else (None, None)
+    x_gates, x_new = way.split(way.projected(input_bias, None if linear_first else state_bias), 2, 1)
+
+    def step(gates_row: Value, new_row: Value, h: Value) -> list[Value]:
+        update, reset = way.split(f(way.clipped(_affine(h, r_gates, gates_row))), 1, 1)
+        total = new_row + reset * _affine(h, r_new, new_bias) if linear_first else _affine(reset * h, r_new, new_row)
+        new = g(way.clipped(total))
+        return [new + update * (h - new)]
+
+    return [x_gates if gates_bias is None else x_gates + gates_bias, x_new], step
+
+
+def _lstm_cell(way: _Direction) -> _Cell:
+    f, g, squash = way.functions
+    peepholes = {} if way.peepholes is None else dict(zip("iof", way.split(way.peepholes, 1, 1, 1), strict=True))
+
+    def step(row: Value, h: Value, c: Value) -> list[Value]:
+        totals = dict(zip("iofc", way.split(_affine(h, way.r, row), 1, 1, 1, 1), strict=True))
+
+        def gate(name: str, cell: Value) -> Value:
+            return f(way.clipped(totals[name] + peepholes[name] * cell if peepholes else totals[name]))
+
+        admitted = gate("i", c)
+        kept = 1 - admitted if way.node.attr("input_forget") else gate("f", c)
+        c = kept * c + admitted * g(way.clipped(totals["c"]))
+        return [gate("o", c) * squash(c), c]
+
+    return [way.projected(*way.biases())], step
+
+
+_CELLS = {"RNN": _rnn_cell, "GRU": _gru_cell, "LSTM": _lstm_cell}
+
+
+@decomposition(*_CELLS)
+def _recurrent(node: Node) -> Sequence[Value]:
+    if node.attr("layout"):
+        return with_time_first(node, node.opset)
+    x, lengths = widened(ranked(node.x, 3)), node.input(4)
+    steps, batch, _ = core.dims(x)
+    valid, started = None, steps > 0
+    if lengths is not None:
+        lengths = _with_sizes(lengths, [batch]).astype("int64").unsqueeze(1)
+        valid, started = core.arange(x._graph, steps).unsqueeze([1, 2]) < lengths, lengths > 0
+        x = where(valid, x, 0)  # the padding may hold NaN
+    ys, *finals = zip(*(_run(way, valid) for way in _directions(node, x)), strict=True)
+    states = [_stacked(final, 0) for final in finals]
+    if started is not True:
+        # The spec is silent on a sequence of no steps. onnxruntime gives zeros, and not the initial state.
+        states = [where(started, state, 0) for state in states]
+    return [value.astype(node.x.dtype) for value in (_stacked(ys, 1), *states)]
+
+
+def _directions(node: Node, x: Value) -> Iterator[_Direction]:
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[node.attr("direction")]
+    _, batch, features = core.dims(x)
+    hidden = node.attr("hidden_size") or core.dims(ranked(node.operands[2], 3))[2]
+    rows, state = _GATES[node.op] * hidden, [batch, hidden]
+    sizes = {1: [rows, features], 2: [rows, hidden], 3: [2 * rows], 5: state, 6: state, 7: [3 * hidden]}
+    parts = {at: _unstacked(given, len(backwards), sizes[at]) for at in sizes if (given := node.input(at)) is not None}
+    zeros = _with_sizes(core.full(x._graph, state, 0, x.dtype), state)
+    for index, functions in enumerate(activations(node, len(backwards))):
+        own = {at: each[index] for at, each in parts.items()}
+        starts = [own.get(at, zeros) for at in ((5, 6) if node.op == "LSTM" else (5,))]
+        yield _Direction(node, backwards[index], functions, hidden, x, own[1], own[2], own.get(3), own.get(7), starts)
+
+
+def _run(way: _Direction, valid: Value | None) -> list[Value]:
+    """The hidden state at every step, then the last states. They rest at a step that is not `valid`."""
+    sources, step = _CELLS[way.node.op](way)
+
+    def trip(rows: list[Value], old: list[Value]) -> loops.Trip:
+        new = step(*rows[: len(sources)], *old)
+        if valid is not None:
+            new = [where(rows[-1], after, before) for after, before in zip(new, old, strict=True)]
+        new = [core.shaped_like(after, before) for after, before in zip(new, old, strict=True)]
+        return new, new
+
+    finals, stacks = loops.scan([way.ordered(x) for x in (*sources, valid) if x is not None], way.starts, trip)
+    y, *cells = (way.ordered(stack) if valid is None else where(valid, way.ordered(stack), 0) for stack in stacks)
+    if cells and (limit := way.node.attr("clip")) is not None:
+        one = _one_unless_clipped(cells[0], limit)
+        return [value * one for value in (y, *finals)]
+    return [y, *finals]
+
+
+def _one_unless_clipped(cells: Value, limit: float) -> Value:
+    """A factor that fails the run, of the gradient too, where the spec and onnxruntime part ways."""
+    problem = (
+        f"A cell state of this LSTM exceeds clip={limit:g}. The spec clips it before the last activation, and "
+        "onnxruntime does not, so the gradient is ambiguous. Raise clip, or leave it out."
+    )
+    return (unless_above((abs(cells) > limit).sum(), size_value(cells, 0), problem) + 1).astype(cells.dtype)
+
+
+def _with_sizes(x: Value, sizes: core.Dims) -> Value:
+    """`x` under the sizes that the spec demands of it. Its own symbols would not show that the states keep theirs."""
+    shape = tuple(map(size_of, sizes))
+    return x if x._type.shape == shape else x._graph.assume(x, Type(x.dtype, shape))
+
+
+def _unstacked(x: Value, count: int, sizes: core.Dims) -> list[Value]:
+    x = _with_sizes(widened(x), [count, *sizes])
+    return [part.squeeze(0) for part in (x._graph.emit("Split", [x, [1] * count], {}, count) if count > 1 else [x])]
+
+
+def _stacked(parts: Sequence[Value], axis: int) -> Value:
+    first, *rest = (part.unsqueeze(axis) for part in parts)
+    return op("Concat", first, *rest, axis=axis) if rest else first
+
+
+# Versions
+
+
+refuse_across(7, "RNN", "GRU", "LSTM")
+_BATCHED_INPUTS = (0, 5, 6)  # X and the initial states
+
+
+def with_time_first(node: Node, opset: int) -> Sequence[Value]:
+    """The results of a node of `layout=1`, from one of the default layout."""
+    inputs = [
+        op("Transpose", x, perm=[1, 0, 2]) if x is not None and index in _BATCHED_INPUTS else x
+        for index, x in enumerate(node.inputs)
+    ]
+    y, *states = emit_at(opset, node, inputs, layout=None)
+    return [op("Transpose", y, perm=[2, 0, 1, 3]), *(op("Transpose", state, perm=[1, 0, 2]) for state in states)]
+
+
+@down_from(14, "RNN", "GRU", "LSTM")
+def recur_without_layout(node: Node) -> Rewritten:
+    return with_time_first(node, 13) if node.attr("layout") else None

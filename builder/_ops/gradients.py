@@ -1,0 +1,51 @@
+"""The table of gradient rules.
+
+A rule gets a node of opset 21 or later and its output's cotangent. It builds its result from ordinary
+ops, so that it can be differentiated in turn, and raises Unsupported for a node that it cannot get right.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from builder._ir.node import Node
+from builder._ir.value import Value
+
+InputRule = Callable[[Node, Value], Value | None]
+AnyInputRule = TypeVar("AnyInputRule", bound=InputRule)
+JointRule = Callable[[Node, list[Value | None]], Sequence[Value]]
+
+INPUT_RULES: dict[str, dict[int, InputRule]] = {}
+JOINT_RULES: dict[str, JointRule] = {}
+
+# Their rules give gradients of the output's shape, which the driver sums back to each input's.
+BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Where", "PRelu", "Expand"])
+
+# Ops with float outputs and no rule, each with the reason. That separates "zero" and "refused" from "forgotten".
+ZERO: dict[str, str] = {}
+REFUSED: dict[str, str] = {}
+CONSTANT_PIECES = "It is piecewise constant."
+ONLY_SHAPE = "It reads only its input's shape."
+NO_FLOAT_INPUT = "It has no float input."
+# For an op that has a rule: the nodes that it refuses or treats specially, for the manual.
+REMARKS: dict[str, str] = {}
+
+
+def gradient(*ops: str, of: int = 0) -> Callable[[AnyInputRule], AnyInputRule]:
+    """Registers the rule for one input, so that a gradient which nobody needs is never built."""
+
+    def register(rule: AnyInputRule) -> AnyInputRule:
+        for op in ops:
+            INPUT_RULES.setdefault(op, {})[of] = rule
+        return rule
+
+    return register
+
+
+def joint_gradient(*ops: str) -> Callable[[JointRule], JointRule]:
+    """Registers the rule of an op with any number of inputs or outputs. It sees and gives all of them."""
+
+    def register(rule: JointRule) -> JointRule:
+        JOINT_RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register

@@ -1,0 +1,42 @@
+"""What several workarounds need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from builder._ir.array import core
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._ops.workarounds.registry import again
+from verify._exports import CALL, Type, is_float
+
+
+class Result:
+    """A value as `verify`'s patterns see it, and as it will be written: with no Identity that restates its type."""
+
+    may_be_output = True  # a node does not know its readers
+
+    def __init__(self, value: Value) -> None:
+        self.type: Type | None = value._type
+        while value._node and value._node.op == "Identity":
+            value = value._node.x
+        self.node, self.key = value._node, value._serial
+        self.stored = value._kind in ("constant", "param", "stored")
+        self.op = "" if self.node is None else CALL if self.node.inline else "" if self.node.foreign else self.node.op
+        self.attrs: Mapping[str, Any] = self.node.attrs if self.node else {}
+
+    @property
+    def inputs(self) -> list[Result | None]:
+        return (
+            [None if x is None else Result(x) for x in self.node.inputs] if self.node and not self.node.foreign else []
+        )
+
+
+def opaque(x: Value) -> Value:
+    """`x`, behind a node that no fusion looks through. An integer `x` needs an axis."""
+    return core.op("Sum", x) if is_float(x.dtype) else core.op("Concat", x, axis=0)
+
+
+def with_opaque_input(node: Node, index: int) -> list[Value]:
+    return [*again(node, [opaque(x) if place == index else x for place, x in enumerate(node.inputs) if x is not None])]

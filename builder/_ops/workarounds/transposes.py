@@ -1,0 +1,30 @@
+"""Nodes that onnxruntime's optimizer breaks when it moves or fuses a Transpose."""
+
+from builder._ir.array import core, shapes
+from builder._ir.node import Node
+from builder._ops.families.slicing import pads_of_every_axis
+from builder._ops.versions import Rewritten
+from builder._ops.workarounds.common import Result
+from builder._ops.workarounds.registry import again, workaround
+from verify._exports import patterns
+
+
+@workaround("MatMul")
+def _by_a_column(node: Node) -> Rewritten:
+    if not patterns.transposed_matrix_by_vector(Result(node.y)):
+        return None
+    matrix, vector = node.operands
+    return [again(node, [matrix, vector.unsqueeze(1)])[0].squeeze(-1)]
+
+
+@workaround("Resize")
+def _resize_after_flattening(node: Node) -> Rewritten:
+    """No Transpose moves past a Flatten, which copies nothing."""
+    if not patterns.transposed_resize(Result(node.y)):
+        return None
+    return again(node, [shapes.reshape_like(core.op("Flatten", node.x, axis=0), node.x), *node.inputs[1:]])
+
+
+@workaround("Pad")
+def _pad_every_axis(node: Node) -> Rewritten:
+    return None if node.input(3) is None else again(node, [node.x, pads_of_every_axis(node), node.input(2)])

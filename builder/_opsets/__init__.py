@@ -1,7 +1,0 @@
-"""Rewrites of single nodes from one opset to another. One module a family."""
-
-from importlib import import_module
-from pkgutil import iter_modules
-
-for _family in iter_modules(__path__, f"{__name__}."):
-    import_module(_family.name)

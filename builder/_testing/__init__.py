@@ -1,1 +1,0 @@
-"""What `builder.testing` is made of."""

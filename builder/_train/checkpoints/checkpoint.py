@@ -1,0 +1,170 @@
+"""Checkpoints. docs/checkpoints.md states the format, which every later release must read."""
+
+import json
+import os
+import zlib
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+from attrs import asdict
+
+from builder._runtime.feeds import check_arrays, listed
+from builder._train.checkpoints.tensor_files import Path, as_bytes, read_tensors, write_tensors
+from builder._train.distributed.group import SingleProcess
+from builder._train.history import Position
+from builder._train.state import State
+from builder._train.step.graph import Step
+from builder._train.step.update import MASTER, PENDING, STEP, slot
+from builder._util.errors import CheckpointError, FeedError
+from verify._exports import Array, at_least_float32, dtype_name, is_float
+
+FORMAT = 2
+_FORMAT, _RUN, _CRC = "onnxwright.format", "onnxwright.run", "onnxwright.crc32"
+_KEY = "optim.random_key"
+
+
+def save(path: Path, step: Step, state: State) -> None:
+    arrays = state.arrays()
+    if unfit := [name for name, array in arrays.items() if array.dtype.kind == "O" or name == "__metadata__"]:
+        raise CheckpointError(f"safetensors holds no strings, and no '__metadata__'. Change or rename {unfit}.")
+    run = json.dumps({**_identity(step), "seed": state.seed, "fit": state.position and asdict(state.position)})
+    write_tensors(path, arrays, {_FORMAT: str(FORMAT), _RUN: run, _CRC: _checksum(run, arrays)})
+
+
+def restore(path: Path, missing_ok: bool, step: Step, state: State, group: SingleProcess) -> None:
+    """Only rank 0 reads the file, so the others need not see it."""
+    arrays = state.arrays()
+
+    def read() -> dict[str, Any] | None:
+        if group.rank or (missing_ok and not os.path.exists(path)):
+            return None
+        stored, run = _read(path, step, state)
+        arrays.update(stored)
+        return run
+
+    if run := group.gather("load_checkpoint", read)[0]:
+        position = run["fit"] and Position(**run["fit"])
+        state.commit(group.first_ranks(arrays), seed=run["seed"], position=position, resumes=True)
+
+
+def _read(path: Path, step: Step, state: State) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and the run of a file that fits the trainer."""
+    label = repr(os.fspath(path))
+    arrays, metadata = read_tensors(path)
+    if _FORMAT not in metadata:
+        raise CheckpointError(f"{label} holds arrays, but is no checkpoint. Load them with load_weights.")
+    if metadata[_FORMAT] not in map(str, range(1, FORMAT + 1)):
+        raise CheckpointError(
+            f"{label} has the format {metadata[_FORMAT]!r:.20}, and this release reads formats up to {FORMAT}. "
+            "Open it with a newer onnxwright."
+        )
+    if metadata.get(_CRC) != _checksum(metadata.get(_RUN, ""), arrays):
+        raise CheckpointError(f"{label} is damaged: its checksum does not match. Use another copy.")
+
+    run, current = json.loads(metadata[_RUN]), state.arrays()
+    if metadata[_FORMAT] == "1":
+        arrays = _from_format_1(arrays, current, state.graph.states)
+    arrays = _with_optional_arrays(arrays, current)
+    weights = {name: array for name, array in arrays.items() if not name.startswith("optim.")}
+    if difference := _difference(weights, state.graph.weights.arrays):
+        raise CheckpointError(
+            f"{label} is a checkpoint of another model: {difference}. Build the same model, "
+            "or take the weights that the two share with load_weights(path, strict=False)."
+        )
+    if difference := _other_identity(run, _identity(step)) or _difference(arrays, current):
+        raise CheckpointError(
+            f"{label} is a checkpoint of another trainer: {difference}. Give the Trainer the same optimizer, "
+            "params and accumulate, or take the weights alone with load_weights."
+        )
+    return arrays, run
+
+
+def load_weights(path: Path, current: Mapping[str, Array], strict: bool) -> dict[str, Array]:
+    """The arrays of any safetensors file that can replace the `current` ones."""
+    label = repr(os.fspath(path))
+    arrays, _ = read_tensors(path, without="optim.")
+    if current.keys().isdisjoint(arrays):
+        raise CheckpointError(
+            f"{label} has none of the model's weights: it has {listed(list(arrays))}, "
+            f"and the model {listed(list(current))}. Give the layers the file's names."
+        )
+    try:
+        return check_arrays(arrays, current, strict)
+    except FeedError as error:
+        raise CheckpointError(f"{label} does not fit the model. {error}") from None
+
+
+def _identity(step: Step) -> dict[str, Any]:
+    """What tells trainers apart, beyond the names, shapes and dtypes of their arrays."""
+    optimizer = next(iter(step.trained.values())).optimizer
+    return {"optimizer": type(optimizer).__name__, "trained": {w.name: params.lr for w, params in step.trained.items()}}
+
+
+def _other_identity(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    if theirs["optimizer"] != ours["optimizer"]:
+        return f"its optimizer is {theirs['optimizer']!r:.40}, not {ours['optimizer']!r}"
+    names = [
+        name for name in theirs["trained"] | ours["trained"] if theirs["trained"].get(name) != ours["trained"].get(name)
+    ]
+    return f"{listed(names)} are trained by only one of the two, or in different groups" if names else None
+
+
+def _difference(theirs: Mapping[str, Array], ours: Mapping[str, Array]) -> str | None:
+    missing, unknown = [name for name in ours if name not in theirs], [name for name in theirs if name not in ours]
+    if missing or unknown:
+        parts = [f"lacks {listed(missing)}"] * bool(missing) + [f"also has {listed(unknown)}"] * bool(unknown)
+        return f"it {' and '.join(parts)}"
+    for name in ours:
+        if (found := _spell(theirs[name])) != (wanted := _spell(ours[name])):
+            return f"{name!r} is {found} there, but {wanted} here"
+    return None
+
+
+def _spell(array: Array) -> str:
+    return f"{dtype_name(array.dtype)} {list(array.shape)}"
+
+
+def _from_format_1(
+    stored: Mapping[str, Array], current: Mapping[str, Array], states: Container[str]
+) -> dict[str, Array]:
+    """Format 1 has no master weights, and holds the running statistics of a 16-bit BatchNorm in 16 bits."""
+    arrays = dict(stored)
+    for name, array in stored.items():
+        wide = name if name in states else slot(name, MASTER)
+        if is_float(array.dtype) and wide in current and current[wide].dtype == at_least_float32(array.dtype):
+            arrays[wide] = array.astype(current[wide].dtype)
+    return arrays
+
+
+def _with_optional_arrays(stored: Mapping[str, Array], current: Mapping[str, Array]) -> dict[str, Array]:
+    """Adds the optional arrays that the trainer has, and drops those that it lacks, where that loses nothing.
+
+    Which of them a trainer has depends on what it can prove about the graph, which a later release may change.
+    """
+    pending = stored.get(PENDING, 0)
+
+    def implied(name: str, like: Array) -> Array | None:
+        """What an array is if it is absent."""
+        kind = name.rpartition(".")[2] if name.startswith("optim.") else None
+        if name == _KEY:
+            return like
+        if kind == "step":
+            return stored.get(STEP)
+        if kind == "reached":
+            return np.array(pending > 0)
+        return np.zeros_like(like) if kind in ("pending", "grad") and not pending else None
+
+    def says_nothing(name: str) -> bool:
+        return (array := implied(name, stored[name])) is not None and np.array_equal(array, stored[name])
+
+    added = {name: implied(name, like) for name, like in current.items() if name not in stored}
+    kept = {name: array for name, array in stored.items() if name in current or not says_nothing(name)}
+    return kept | {name: array for name, array in added.items() if array is not None}
+
+
+def _checksum(run: str, arrays: Mapping[str, Array]) -> str:
+    crc = zlib.crc32(run.encode())
+    for name in sorted(arrays):
+        crc = zlib.crc32(as_bytes(arrays[name]).reshape(-1).data, crc)
+    return f"{crc:08x}"

@@ -1,0 +1,224 @@
+"""Which axis of each feed holds the rows."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
+from typing import TypeAlias
+
+from attrs import frozen
+
+from builder._ir.value import Value
+from builder._ir.walk import Live, passed_to
+from builder._train.data.axes import Axes
+from builder._train.data.mixing import Mixing
+from builder._util.errors import FeedError
+from verify._exports import named, suggestion
+
+# The name of a size, or the axis of each feed. None is no axis, so the feed goes whole into every batch.
+Rows: TypeAlias = str | Mapping[str, int | None]
+
+HOW_TO_STATE = (
+    'Say which axis holds the rows: by its name, as in rows="N", or for each feed, as in rows={"x": 1, "table": None}. '
+    "With rows={} all the data is one batch."
+)
+_NAME_RANKS = [
+    (2, r"b|bs|.*batch.*"),
+    (1, r"n|rows|(n|num)_?(rows|samples|examples)"),
+    (-1, r"t|l|.*(time|seq|len|step).*"),
+]
+
+
+@frozen
+class Layout:
+    """The axis of each feed that has rows. With none, `problem` may say why.
+
+    Feeds in `unsure` were not stated, and the graph does not tell whether they have rows.
+    """
+
+    axes: Mapping[str, int]
+    problem: str | None = None
+    stated: bool = False
+    unsure: Sequence[str] = ()
+
+
+def find_layout(results: Sequence[Value], others: Sequence[Value], known: Mapping[str, Value], rows: object) -> Layout:
+    """The layout that `rows` states, or else one in which `results` do not depend on the order of the rows."""
+    finder = _Finder(results, others, known)
+    stated = {} if rows is None else _stated_axes(rows, known)
+    leaves_open = stated and set(stated.values()) == {None} and finder.has_tensors_besides(stated)
+    return finder.infer(stated) if rows is None or leaves_open else finder.complete(stated)
+
+
+def _stated_axes(rows: object, known: Mapping[str, Value]) -> dict[str, int | None]:
+    shapes = {name: value._type.shape for name, value in known.items()}
+    if isinstance(rows, str):
+        found = {name: shape.index(named(rows)) for name, shape in shapes.items() if shape and named(rows) in shape}
+        if not found:
+            sizes = sorted(
+                {str(size) for shape in shapes.values() for size in shape or () if not isinstance(size, int)}
+            )
+            raise FeedError(f"rows is {rows!r}, but the sizes of the inputs are called {sizes}. {HOW_TO_STATE}")
+        return dict(found)
+    if not isinstance(rows, Mapping):
+        raise FeedError(f"rows is {rows!r:.80}. {HOW_TO_STATE}")
+    axes: dict[str, int | None] = {}
+    for name, axis in rows.items():
+        if name not in known:
+            hint = suggestion(str(name), known) or f"The inputs are {list(known)}."
+            raise FeedError(f"rows has {name!r}, which names no input. {hint}")
+        shape = shapes[name]
+        is_int = isinstance(axis, Integral) and not isinstance(axis, bool)
+        if axis is not None and not (is_int and (axis >= 0 if shape is None else -len(shape) <= axis < len(shape))):
+            raise FeedError(f"rows has {axis!r:.80} for {name!r}, which is {known[name]._type}. Give an axis, or None.")
+        axes[name] = None if axis is None else int(axis) % len(shape) if shape else int(axis)
+    return axes
+
+
+class _Finder:
+    def __init__(self, results: Sequence[Value], others: Sequence[Value], known: Mapping[str, Value]) -> None:
+        self._results, self._all = results, [*results, *others]
+        self._live = Live(self._all)
+        self._axes = Axes(self._live, known.values())
+        self._used = [value for value in known.values() if value in self._live.values]
+        self._unranked = {name: 0 for name, value in known.items() if value._type.shape is None}
+        self._shapes = {
+            name: [self._axes.of(size) for size in value._type.shape or ()] for name, value in known.items()
+        }
+        self._mixings: dict[str, Mixing] = {}
+
+    def has_tensors_besides(self, names: Collection[str]) -> bool:
+        return any(value.shape != () and value.name not in names for value in self._used)
+
+    def infer(self, whole: Collection[str]) -> Layout:
+        """The feeds in `whole` are known to have no rows."""
+        used = Live(self._results).values
+        feeds = [value.name for value in self._used if value in used] or [value.name for value in self._used]
+        axes = list(dict.fromkeys(axis for name in feeds for sizes in self._shapes[name] for axis in sorted(sizes)))
+        obstacles = {axis: self._obstacle(axis, self._results) for axis in axes}
+        obstacles |= {axis: f"{name!r} has no rows" for name in whole for sizes in self._shapes[name] for axis in sizes}
+        outer = self._outer_axes()
+
+        def qualifies(axis: str) -> bool:
+            if obstacles[axis]:
+                return False
+            rank, earlier = self._rank(axis), [sizes for name in feeds for sizes in self._before(name, axis)]
+            if rank < 0 and (self._mixing(axis).pairwise is not None or self._lacks(feeds, axis)):
+                return False  # the steps of one sequence
+            if not earlier:
+                return rank > 0 or outer is None or axis in outer
+            # A later axis needs a reason: its name, or that the rows cannot lie before it.
+            if any(self._rank(other) > max(rank, 0) for sizes in earlier for other in sizes):
+                return False
+            return rank > 0 or (rank == 0 and (outer is None or axis in outer) and self._mixing(axis).pairwise is None)
+
+        def merit(axis: str) -> tuple[bool, bool, bool, int, int]:
+            rank, depth = self._rank(axis), max(len(self._before(name, axis)) for name in feeds)
+            return rank == 2, outer is None or axis in outer, self._mixing(axis).pairwise is None, rank, -depth
+
+        candidates = sorted(filter(qualifies, axes), key=merit, reverse=True)
+        if not candidates:
+            if self._unranked.keys() & set(feeds) and not any(obstacles.values()):
+                return Layout({name: 0 for name in (*self._unranked, *self._first_axes()) if name not in whole})
+            reasons = [obstacles[axis] or f"{self._label(axis)} lies within each example" for axis in axes]
+            return Layout({}, "; ".join(reasons[:3]) or None)
+        best = candidates[0]
+        for rival in candidates[1:]:
+            if merit(rival) == merit(best) and self._meet({best}, rival):
+                return Layout({}, f"it could be {self._label(best)} or {self._label(rival)}")
+        cut, unsure = self._follow({best}, whole)
+        return Layout(cut | dict.fromkeys(unsure, 0))
+
+    def complete(self, stated: Mapping[str, int | None]) -> Layout:
+        """Feeds that are not stated follow those that are."""
+        cut = {name: axis for name, axis in stated.items() if axis is not None}
+        rows = {axis for name, at in cut.items() if self._shapes[name] for axis in self._shapes[name][at]}
+        for value in self._used:
+            count = sum(bool(sizes & rows) for sizes in self._shapes[value.name])
+            if count > 1 or (count and stated.get(value.name, 0) is None):
+                how = "be cut along one axis" if count > 1 else "go whole"
+                raise FeedError(
+                    f"{value.name!r} is {value._type}, so it cannot {how} in batches of these rows. "
+                    "Pass rows={} to take all the data as one batch, or give a list of batches."
+                )
+        following, unsure = self._follow(rows, stated) if cut else ({}, [])
+        return Layout(cut | following, stated=True, unsure=unsure)
+
+    def _follow(self, rows: set[str], stated: Collection[str]) -> tuple[dict[str, int], list[str]]:
+        """The other feeds that have these rows, and those whose first axis may hold them too."""
+        cut, unsure = {}, []
+        for name, shape in self._shapes.items():
+            if name in stated:
+                continue
+            if found := [at for at, sizes in enumerate(shape) if sizes & rows]:
+                cut[name] = found[0]
+            elif name in self._unranked or (
+                shape and shape[0] and not any(self._obstacle(a, self._all) or self._meet(rows, a) for a in shape[0])
+            ):
+                unsure.append(name)
+        return cut, unsure
+
+    def _lacks(self, feeds: Sequence[str], axis: str) -> bool:
+        """Whether one of the feeds is a tensor without that axis."""
+        return any(self._shapes[name] and axis not in set().union(*self._shapes[name]) for name in feeds)
+
+    def _first_axes(self) -> dict[str, int]:
+        return {name: 0 for name, shape in self._shapes.items() if shape and shape[0]}
+
+    def _obstacle(self, axis: str, results: Sequence[Value]) -> str | None:
+        """Why the data cannot be cut and shuffled along an axis."""
+        label = self._label(axis)
+        for value in self._used:
+            if sum(axis in sizes for sizes in self._shapes[value.name]) > 1:
+                return f"{value.name!r} has two axes as long as {label}"
+        if node := self._axes.pinned.get(axis):
+            return f"{label} must have a fixed size for {node}"
+        node = self._mixing(axis).ordered(results)
+        return f"the order along {label} matters to {node}" if node else None
+
+    def _meet(self, rows: set[str], axis: str) -> bool:
+        """Whether some value has the rows along one axis, and either `axis` along another or a summary over it."""
+        summaries = self._mixing(axis).summaries
+        for value in self._live.values:
+            sizes = [self._axes.of(size) for size in value._type.shape or ()]
+            has_axis = value in summaries or any(axis in own and not own & rows for own in sizes)
+            if has_axis and any(own & rows for own in sizes):
+                return True
+        return False
+
+    def _outer_axes(self) -> set[str] | None:
+        """The axes of the results, or of what they are last reduced from. None if those are not known."""
+        found: set[str] = set()
+        pending, seen = list(self._results), set()
+        while pending:
+            if (value := pending.pop()) in seen:
+                continue
+            seen.add(value)
+            shape, node = value._type.shape, value._node
+            if shape is None or any(map(self._axes.is_opaque, shape)):
+                return None
+            if axes := {axis for size in shape for axis in self._axes.of(size)}:
+                found |= axes
+            else:
+                pending += passed_to(value)
+                pending += node.operands if node and not node.frames and node.op != "Shape" else ()
+        return found
+
+    def _mixing(self, axis: str) -> Mixing:
+        if axis not in self._mixings:
+            cut = [value for value in self._used if any(axis in sizes for sizes in self._shapes[value.name])]
+            self._mixings[axis] = Mixing(self._live, self._axes, [axis], cut)
+        return self._mixings[axis]
+
+    def _before(self, name: str, axis: str) -> list[set[str]]:
+        """The axes of a feed that come before `axis`."""
+        shape = self._shapes[name]
+        return shape[: next((at for at, sizes in enumerate(shape) if axis in sizes), 0)]
+
+    def _rank(self, axis: str) -> int:
+        """How much the name of an axis sounds like the batch's."""
+        names = self._axes.names(axis)
+        return next((rank for rank, words in _NAME_RANKS for name in names if re.fullmatch(words, name, re.I)), 0)
+
+    def _label(self, axis: str) -> str:
+        name, at = next((n, at) for n, shape in self._shapes.items() for at, sizes in enumerate(shape) if axis in sizes)
+        return next(iter(self._axes.names(axis)), f"axis {at} of {name!r}")

@@ -1,0 +1,183 @@
+"""Whole-batch values, from ranks that each hold some of the rows.
+
+A loss is a function of sums and means over the rows, such as `errors.sum() / counted.sum()`. Averaging each rank's
+own quotient would be wrong. So the ranks join those *totals*, and all apply the function to the joint ones.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from attrs import evolve, frozen
+
+from builder._ir.array import core
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._ir.walk import Live, passed_to
+from builder._train.data.axes import LOSSES
+from builder._train.data.parts import How, counts_every_label, how_joined, weight_of_mean
+from builder._train.distributed.replicas import differing
+from verify._exports import Array, Symbolic, Type, is_float
+
+_SELECTIONS = "NonZero", "Compress", "Unique"  # after which a size is no longer in proportion to the rows
+
+
+@frozen(eq=False)
+class Total:
+    """Each rank computes `local`, and is then fed `joint`."""
+
+    local: Value
+    joint: Value
+    how: How
+
+    def join(self, parts: Sequence[Array], rows: Sequence[int]) -> Array:
+        stacked = np.array(parts)
+        with np.errstate(invalid="ignore", over="ignore"):  # the step reports what is not finite
+            if self.how != "mean":
+                joint = getattr(stacked, self.how)(axis=0)
+            else:
+                mean = sum(part.astype(np.float64) * n for part, n in zip(parts, rows, strict=True)) / sum(rows)
+                joint = np.where((stacked == parts[0]).all(axis=0), parts[0], mean)  # what all agree on must not drift
+        return np.asarray(joint, self.local.dtype)
+
+
+class Totals:
+    """`joint(value)` is the same on all ranks, for any value of fixed shape that `loss` or `others` need."""
+
+    def __init__(
+        self, loss: Value, others: Iterable[Value], cut: Mapping[Value, int], weights: Iterable[Value]
+    ) -> None:
+        self._graph = loss._graph
+        self._live = live = Live([loss, *others])
+        self.differing = differing(live)
+        self.all: dict[Value, Total] = {}  # by local value
+        self._by_rows = live.downstream(cut)
+        self.trained = live.downstream([*weights, *(y for node in live.nodes if node.rule for y in node.outputs)])
+        self._in_loss = Live([loss]).values
+        self._selected = live.downstream([node.y for node in live.nodes if node.op in _SELECTIONS])
+        self._batch = _symbols(value._type.shape[axis] for value, axis in cut.items() if value._type.shape)
+        fed = [leaf for leaf in live.leaves if leaf._kind == "input"]
+        self._other_axes = _symbols(size for value in fed for size in value._type.shape or ()) - self._batch
+
+        # In `(errors / N).sum()` a rank divides by its own rows, so the ranks' sums do not add up to the whole.
+        scaled = live.downstream([value for value in self._growing() if is_float(value.dtype)])
+        self._reduced: dict[Value, How] = {}
+        self._joint: dict[Value, Value] = {}  # of the functions of totals
+        for node in live.nodes_in(self._graph.root):
+            if self._is_function_of_totals(node):
+                self._repeat(node)
+            elif self._is_weighted_mean(node) and node.y.size == 1 and node.x not in scaled:
+                self._divide(node)
+            elif node.branches:
+                self._reduced |= {y: "mean" for y in live.outputs_of(node) if self._is_mean_in_each_branch(y, scaled)}
+            elif (how := self._reduction(node)) and (node.x not in scaled or not is_float(node.y.dtype)):
+                self._reduced[node.y] = how
+
+    def joint(self, value: Value) -> Value:
+        """If `value` is no function of totals, it is the ranks' mean, or for ints and bools their maximum."""
+        if value not in self.differing:
+            return value
+        return self._joint[value] if value in self._joint else self.add(value, self._reduced.get(value)).joint
+
+    def add(self, value: Value, how: How | None = None) -> Total:
+        if value not in self.all:
+            joint = Value(self._graph, f"<total {len(self.all)}>", Type(value.dtype, value._type.shape), "stored")
+            self.all[value] = Total(value, joint, how or ("mean" if is_float(value.dtype) else "max"))
+        return self.all[value]
+
+    def needed_by(self, values: Iterable[Value]) -> list[Total]:
+        live = Live(values).values
+        return [total for total in self.all.values() if total.joint in live]
+
+    def obstacle(self, value: Value) -> Node | None:
+        """The node that keeps the joint `value` from being what one process would compute, if there is one."""
+        node = value._node if self._is_inexact(value) else None
+        while node and not node.frames:
+            causes = [x._node for x in node.operands if x._node and is_fixed(x) and self._is_inexact(x)]
+            if not causes:
+                break
+            node = causes[0]
+        return node
+
+    def _growing(self) -> set[Value]:
+        """The sums over the rows, and the values of fixed shape that are made from them."""
+        found: set[Value] = set()
+        for node in self._live.nodes:
+            if self._reduction(node) == "sum" or not (node.frames or found.isdisjoint(node.operands)):
+                found.update(filter(is_fixed, node.outputs))
+        return found
+
+    def _is_inexact(self, value: Value) -> bool:
+        return value in self._by_rows and value not in self._joint and value not in self._reduced
+
+    def _is_function_of_totals(self, node: Node) -> bool:
+        if node.frames or node.rule or not node.schema.deterministic or not all(map(is_fixed, node.outputs)):
+            return False
+        varying = [x for x in node.operands if x in self.differing]
+        return any(x in self._by_rows for x in varying) and all(
+            is_fixed(x) and not self._is_inexact(x) for x in varying
+        )
+
+    def _repeat(self, node: Node) -> None:
+        inputs = tuple(None if x is None else self.joint(x) for x in node.inputs)
+        with self._graph.deriving(node.origin):
+            copies = self._graph.add(evolve(node, inputs=inputs), [Type(y.dtype, y._type.shape) for y in node.outputs])
+        self._joint.update(zip(node.outputs, copies, strict=True))
+
+    def _is_weighted_mean(self, node: Node) -> bool:
+        """Whether it is a mean over the batch that divides by something other than the rows."""
+        if node.frames or how_joined(node) != "mean" or not (is_fixed(node.y) and self._has_rows(node.x)):
+            return False
+        return node.x in self._selected or (node.op in LOSSES and not counts_every_label(node))
+
+    def _divide(self, node: Node) -> None:
+        """Joins the sum and the count of a weighted mean."""
+        with self._graph.deriving(node.origin):
+            attrs = node.attrs | {"reduction": "sum"}
+            total = (
+                self._graph.emit(node.op, node.inputs, attrs, opset=node.opset)[0]
+                if node.op in LOSSES
+                else node.x.sum()
+            )
+            count = weight_of_mean(node)
+            count = core.op("Size", node.x) if count is None else count
+            quotient = self.add(total, "sum").joint / self.add(count, "sum").joint.astype(total.dtype)
+            self._joint[node.y] = quotient.reshape(node.y.shape)
+        self.trained |= {total} if node.y in self.trained else set()
+
+    def _is_mean_in_each_branch(self, value: Value, scaled: set[Value]) -> bool:
+        means = [result._node for result in passed_to(value)]
+        return all(mean and self._reduction(mean) == "mean" and mean.x not in scaled for mean in means)
+
+    def _reduction(self, node: Node) -> How | None:
+        """How to join the first output, if the node takes the batch axis away."""
+        if node.frames or node.y not in self._by_rows or not is_fixed(node.y):
+            return None
+        match node.y._type.contents:
+            case (Symbolic() as size,) if _symbols([size]) <= self._other_axes:
+                return "max"
+            case (Symbolic() as size,) if all(self._counts_rows(symbols) for symbols, _ in size.terms):
+                return "sum"
+        if not self._has_rows(node.x):
+            return None
+        how = how_joined(node)
+        if (node.op == "MatMul" and not self._has_rows(node.operands[1])) or self._is_weighted_mean(node):
+            return None
+        # The gradient of an extreme would have to find the ranks that hold it.
+        return None if how in ("max", "min") and node.y in self._in_loss and node.y in self.trained else how
+
+    def _counts_rows(self, product: Sequence[str]) -> bool:
+        others = [symbol for symbol in product if symbol not in self._other_axes]
+        return len(others) == 1 and others[0] in self._batch
+
+    def _has_rows(self, value: Value) -> bool:
+        shape = value._type.shape
+        return value in self._by_rows and (shape is None or not _symbols(shape) <= self._other_axes)
+
+
+def is_fixed(value: Value) -> bool:
+    """Whether it is an array of numbers whose shape is known."""
+    return core.fixed_shape(value) is not None and not value._type.containers and value.dtype.kind != "O"
+
+
+def _symbols(sizes: Iterable[object]) -> set[str]:
+    return {name for size in sizes if isinstance(size, Symbolic) for symbols, _ in size.terms for name in symbols}

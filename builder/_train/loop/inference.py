@@ -1,0 +1,197 @@
+"""`evaluate` and `predict`: batches of data through the model in inference mode."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice, zip_longest
+from typing import Any, TypeVar
+
+import numpy as np
+
+from builder._ir.array.random import draw_key
+from builder._ir.graph import Graph
+from builder._ir.lock import reads_weights
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._passes.fold import Folding
+from builder._runtime.feeds import Feeds, check_feeds
+from builder._runtime.session import Session
+from builder._train.data.arrays import Arrays
+from builder._train.data.batches import Batch
+from builder._train.data.rows import Layout, Rows, find_layout
+from builder._train.data.sources import Data, batches_of
+from builder._train.data.stream import Stream
+from builder._train.distributed.group import SingleProcess
+from builder._train.loop.figures import Figures, Running
+from builder._train.loop.plan import Plan
+from builder._train.running.runner import Load
+from builder._util.errors import FeedError
+from verify._exports import Array
+
+T = TypeVar("T")
+
+_MOST_PAIRED_ROWS = 2**13
+
+
+class Inference:
+    """Computes `values` with the builder's latest weights, as if all the data were one batch.
+
+    `others` follow the layout that suits `values`, which they do not restrict.
+    """
+
+    def __init__(self, graph: Graph, values: Sequence[Value], others: Sequence[Value], load: Load) -> None:
+        self._graph, self._load, self._count = graph, load, len(values)
+        self._names = [value.name for value in (*values, *others)]
+        folded = Folding(graph, [*values, *others], training=False)
+        self._outputs = folded.outputs
+        self._inputs = [leaf for leaf in Live(self._outputs).leaves if leaf._kind == "input"]
+        self._keys = np.random.default_rng([graph.seed, 3])
+        self._layouts: dict[str, Layout] = {}
+        self._plans: dict[str, Plan] = {}
+        self._sessions: dict[tuple[int, ...], Session] = {}
+
+    @reads_weights
+    def batches(self, data: Data, size: int | None, rows: Rows | None) -> Arrays | Stream:
+        if (key := repr([rows, len(self._graph.inputs)])) not in self._layouts:
+            known = self._graph.inputs | {value.name: value for value in self._inputs}
+            self._layouts[key] = find_layout(self._outputs[: self._count], self._outputs[self._count :], known, rows)
+        batches = batches_of(data, self._graph.inputs, self._inputs, self._layouts[key], size)
+        plan = self._plan(batches) if isinstance(batches, Arrays) and batches.rows > _MOST_PAIRED_ROWS else None
+        if plan and (pairs := plan.mixing.pairwise) is not None:
+            raise FeedError(
+                f"{pairs._node} compares each row with each other, which is done for up to {_MOST_PAIRED_ROWS} rows. "
+                "Give fewer, or a list of batches to compare within each."
+            )
+        return batches
+
+    def at_one_step(self, data: Arrays | Stream, compute: Callable[[], T]) -> T:
+        """Keeps other threads from stepping between the batches. An iterable may itself wait for one of them."""
+        return self._graph.weights.lock.read(compute) if isinstance(data, Arrays) else compute()
+
+    def figures(self, data: Arrays | Stream, group: SingleProcess) -> list[float]:
+        """Each value, which is one number. The ranks of `team` take turns with the batches."""
+        if plan := self._plan(data):
+            return [float(array.item()) for array in self._planned(plan, data, group)]
+        figures = self._figures
+        running, totals, sums = Running(figures, data.axes), list[list[float]](), np.zeros(1 + len(figures.values))
+        named = {**figures.values, **figures.extras}
+        for rows, arrays in self._shared_out(list(named.values()), data, group):
+            totals = running.add(totals, dict(zip(named, arrays, strict=True)), rows)
+            sums += rows * np.array([1, *(array.item() for array in arrays[: len(figures.values)])], np.float64)
+        means = dict(zip(figures.values, (sums[1:] / sums[0]).tolist(), strict=True))
+        return list((running.finish(totals, means) if data.axes else means).values())
+
+    def rows(self, data: Arrays | Stream) -> list[Array]:
+        """Each value, with the rows of all batches."""
+        if not data.axes and isinstance(data, Arrays):
+            return self._run(self._outputs, next(data.epoch()).feeds())
+        plan = self._plan(data)
+        positions = [plan.mixing.positions(value) if plan else [] for value in self._outputs]
+        for name, value in zip(self._names, self._outputs, strict=True):
+            if plan and not plan.mixing.may_have_rows(value):
+                raise FeedError(
+                    f"{name!r} is {value._type}, which has no axis for the rows. Use b.run for such a value."
+                )
+        if plan and any(
+            value not in plan.rows and (known or not plan.mixing.is_local(value))
+            for value, known in zip(self._outputs, positions, strict=True)
+        ):
+            return self._planned(plan, data, SingleProcess())
+        results = list(self._shared_out(self._outputs, data, SingleProcess()))
+        counts, usual = [rows for rows, _ in results], next(iter(data.axes.values()), 0)
+        joined = []
+        for index, (name, known) in enumerate(zip(self._names, positions, strict=True)):
+            arrays = [arrays[index] for _, arrays in results]
+            joined.append(_concatenate(name, arrays, known[0] if known else _axis_of_rows(name, arrays, counts, usual)))
+        return joined
+
+    @cached_property
+    def _figures(self) -> Figures:
+        return Figures({str(index): value for index, value in enumerate(self._outputs)}, self._load)
+
+    @reads_weights
+    def _plan(self, data: Arrays | Stream) -> Plan | None:
+        """None if the batches cannot be taken for parts of one large batch."""
+        if not data.axes or (isinstance(data, Stream) and data.guessed):
+            return None
+        if (key := repr(data.axes)) not in self._plans:
+            self._plans[key] = Plan(self._outputs, data.axes)
+        plan = self._plans[key]
+        if isinstance(data, Stream):  # its batches may differ in any feed, and may be made to be compared within
+            leaves = Live(plan.rest.outputs).leaves
+            if plan.mixing.pairwise is not None or any(leaf.name in self._graph.inputs for leaf in leaves):
+                return None
+        return None if plan.mixing.has_fixed_batch else plan
+
+    def _planned(self, plan: Plan, data: Arrays | Stream, group: SingleProcess) -> list[Array]:
+        values = [*(part.value for part in plan.parts), *plan.weights, *plan.rows]
+        totals: list[Any] = [None] * len(plan.parts)
+        pieces: dict[Value, list[Array]] = {value: [] for value in plan.rows}
+        for rows, arrays in self._shared_out(values, data, SingleProcess() if plan.rows else group):
+            found = dict(zip(values, arrays, strict=True))
+            for index, part in enumerate(plan.parts):
+                array, weight = found[part.value], rows if part.weight is None else found[part.weight].item()
+                wide = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    totals[index] = part.add(totals[index], wide, weight)
+            for value, earlier in pieces.items():
+                earlier.append(found[value])
+        joint = {part.value: part.finish(total) for part, total in zip(plan.parts, totals, strict=True)}
+        joint |= {value: _concatenate(value.name, pieces.pop(value), axis) for value, axis in plan.rows.items()}
+        if all(value in joint for value in self._outputs):
+            return [joint[value] for value in self._outputs]
+        return self._run(plan.rest.outputs, data.whole if isinstance(data, Arrays) else {}, plan.rest.feeds(joint))
+
+    def _shared_out(
+        self, values: Sequence[Value], data: Arrays | Stream, group: SingleProcess
+    ) -> Iterable[tuple[int, list[Array]]]:
+        """For each batch, its number of rows and `values`."""
+
+        def results(batches: Iterable[Batch]) -> Iterator[tuple[int, list[Array]]]:
+            return ((len(batch), self._run(values, batch.feeds())) for batch in batches)
+
+        def own() -> list[Any]:
+            batches = islice(data.epoch(), group.rank, None, group.size)
+            return [[rows, [array.tolist() for array in arrays]] for rows, arrays in results(batches)]
+
+        if group.size == 1:
+            return results(data.epoch())
+        turns = chain.from_iterable(zip_longest(*group.gather("the validation of fit", own)))
+        return [(rows, list(map(np.array, lists))) for rows, lists in filter(None, turns)]
+
+    @reads_weights
+    def _run(self, values: Sequence[Value], feeds: Feeds, given: Mapping[str, Array] = {}) -> list[Array]:
+        if not values:
+            return []
+        if (key := tuple(value._serial for value in values)) not in self._sessions:
+            self._sessions[key] = self._load(values[0]._graph, values)
+        graph, session = self._graph, self._sessions[key]
+        arrays = check_feeds(feeds, graph.inputs, [value for value in session.inputs if value.name not in given])
+        arrays |= {value.name: given[value.name] for value in session.inputs if value.name in given}
+        for name in session.weights:
+            arrays[name] = graph.weights.arrays[name] if name in graph.weights.arrays else draw_key(self._keys)
+        return session.run(arrays)
+
+
+def _axis_of_rows(name: str, arrays: Sequence[Array], counts: Sequence[int], usual: int) -> int:
+    """For a value whose type does not say: an axis that is as long as each batch, and at best the feeds' own."""
+    found = [
+        axis
+        for axis in range(np.ndim(arrays[0]))
+        if all(np.shape(array)[axis : axis + 1] == (count,) for array, count in zip(arrays, counts, strict=True))
+    ]
+    if usual not in found and len(found) != 1:
+        raise FeedError(
+            f"{name!r} has the shape {list(np.shape(arrays[0]))} for a batch of {counts[0]} rows, so it is unclear "
+            "along which axis to join the batches. Use b.run for such a value."
+        )
+    return usual if usual in found else found[0]
+
+
+def _concatenate(name: str, arrays: Sequence[Array], axis: int) -> Array:
+    shapes = {array.shape[:axis] + array.shape[axis + 1 :]: list(array.shape) for array in arrays}
+    if len(shapes) > 1:
+        raise FeedError(
+            f"The rows of {name!r} from all batches are needed together, but it has the shapes "
+            f"{list(shapes.values())[:2]}. Pad the batches to one shape. Use b.run for one batch at a time."
+        )
+    return np.concatenate(arrays, axis)

@@ -1,0 +1,140 @@
+"""Which weights a trainer trains, and which assignments it runs."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import Any
+
+from attrs import evolve, fields_dict, frozen
+
+from builder._ir.graph import Graph
+from builder._ir.statistics import after_step, live_up_to_statistics, updates_in
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._util.errors import BuildError
+from builder._util.origin import user_stacklevel
+from builder.optim._optimizers import Optimizer
+
+Selection = Iterable[Value | str] | Value | str
+Params = Iterable[Value | str | Mapping[str, Any]] | Value | str
+
+# The last parts of PyTorch's names, such as "bias", "in_proj_bias" and "weight_hh_l0_reverse".
+_PYTORCH_NAME = re.compile(r"((in|q|k|v)_proj_)?(?P<role>weight|bias)(_[kv]|_(ih|hh|hr)(_l\d+(_reverse)?)?)?")
+# Those of the inputs after the first.
+_INPUT_ROLES = {
+    "MatMul": ("weight",),
+    **dict.fromkeys(["Conv", "ConvTranspose", "Gemm"], ("weight", "bias")),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], ("weight", "weight", "bias")),
+}
+
+
+@frozen
+class Group:
+    """The settings that some weights share. `lr` is the name of their learning rate in the state."""
+
+    optimizer: Optimizer
+    lr: str = "optim.lr"
+
+
+def select_params(
+    graph: Graph, params: Params | None, optimizer: Optimizer
+) -> tuple[dict[Value, Group], dict[str, list[Value]]]:
+    """The group of each weight to train, and the weights that each value or glob stands for."""
+    default = Group(optimizer)
+    if params is None:
+        return dict.fromkeys(graph.params.values(), default), {}
+    groups: dict[Value, Group] = {}
+    chosen: dict[str, list[Value]] = {}
+    for index, item in enumerate([params] if isinstance(params, Value | str | Mapping) else params):
+        group = _group(item, optimizer, index) if isinstance(item, Mapping) else default
+        found = select(graph, item["params"] if isinstance(item, Mapping) else [item], graph.params, "param")
+        chosen |= found
+        for weight in chain.from_iterable(found.values()):
+            if group is default:
+                groups.setdefault(weight, default)
+            elif groups.get(weight, default) is default or groups[weight] is group:
+                groups[weight] = group
+            else:
+                raise BuildError(
+                    f"{weight.name!r} is in two groups. Keep it in one, or give the wider glob without a dict: "
+                    "it then stands for the weights that no group has."
+                )
+    return groups, chosen
+
+
+def _group(item: Mapping[str, Any], optimizer: Any, index: int) -> Group:
+    options = {name: value for name, value in item.items() if name != "params"}
+    known = list(fields_dict(type(optimizer)))
+    if "params" not in item or not set(options) <= set(known):
+        raise BuildError(f"A group has the keys {list(item)}. Give it 'params', and any of {known}.")
+    return Group(evolve(optimizer, **options), f"optim.lr_{index}" if "lr" in options else "optim.lr")
+
+
+def select(graph: Graph, selection: Selection, among: Mapping[str, Value], what: str) -> dict[str, list[Value]]:
+    """The values that each item of `selection`, a value or a glob of names, stands for."""
+    chosen = {}
+    for item in [selection] if isinstance(selection, Value | str) else selection:
+        if isinstance(item, str):
+            label = item
+            chosen[label] = [among[item]] if item in among else _matches(graph, item, among)
+        else:
+            graph.check_own(item)
+            label = item.name
+            chosen[label] = [item] if among.get(label) is item else []
+        if not chosen[label]:
+            raise BuildError(f"{label!r} matches no {what}. Choose from: {list(among)!s:.400}")
+    return chosen
+
+
+def _matches(graph: Graph, glob: str, among: Mapping[str, Value]) -> list[Value]:
+    """A glob that ends in ".bias" or ".weight" also matches the biases or weights that go by other names."""
+    modules, _, role = glob.rpartition(".")
+    uses = _imported_roles(graph) if role in ("weight", "bias") else {}
+
+    def matches(name: str, value: Value) -> bool:
+        module, _, last = name.rpartition(".")
+        known = _PYTORCH_NAME.fullmatch(last)
+        own_role = known["role"] if known else uses.get(value)
+        return fnmatchcase(name, glob) or (own_role == role and fnmatchcase(module, modules))
+
+    return [value for name, value in among.items() if matches(name, value)]
+
+
+def _imported_roles(graph: Graph) -> dict[Value, str]:
+    """The role of each imported param, by its use. Exporters rename the params that they fold."""
+    return {
+        value: role
+        for node in Live(graph.metadata.outputs.values()).nodes
+        for value, role in zip(node.inputs[1:], _INPUT_ROLES.get(node.op, ()), strict=False)
+        if value is not None and value._kind == "param"
+    }
+
+
+def assignments(graph: Graph, results: Sequence[Value], updates: Selection | None) -> dict[Value, Value]:
+    """Each state that a step with these `results` assigns, with its value after the step."""
+    live = live_up_to_statistics(graph, results)
+    read = {graph.state_of[value] for value in live.values if value in graph.state_of}
+    updated = {state for update in updates_in(live) for state in update.states}
+    named = set(chain.from_iterable(select(graph, () if updates is None else updates, graph.states, "state").values()))
+    assigned, idle = {}, []
+    for state in graph.states.values():
+        if graph.read(state) is graph.stored[state]:
+            continue
+        if state in updated or (state in read and state in graph.assigned_by_user):
+            assigned[state] = after_step(graph, state, all_updates=False)
+        elif state in named:
+            assigned[state] = after_step(graph, state, all_updates=True)
+        elif state in graph.assigned_by_user:
+            idle.append(state.name)
+    if idle:
+        warn(
+            f"This trainer does not run the assignments to {idle}, which its loss and metrics do not read. "
+            "To run them, name the states in updates=[...]."
+        )
+    return assigned
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=user_stacklevel())

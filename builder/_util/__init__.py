@@ -1,0 +1,1 @@
+"""Errors, argument checks, source lines, undo and files."""

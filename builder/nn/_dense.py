@@ -1,0 +1,138 @@
+"""Linear, Conv and Embedding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from numpy.typing import DTypeLike
+
+from builder._ir.array import core
+from builder._ir.array.core import op
+from builder._ir.array.elementwise import where
+from builder._ir.literals import to_dtype
+from builder._ir.value import Value
+from builder._util.arguments import check_int
+from builder.nn._layer import Layer
+
+_PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+class _Affine(Layer):
+    def __init__(self, bias: bool, name: str | None) -> None:
+        super().__init__(name)
+        self._has_bias = bias
+
+    def _make_uniform(self, x: Value, shape: Sequence[int]) -> None:
+        rng, bound = self._rng(), 1 / math.sqrt(math.prod(shape[1:]))
+        self._make("weight", rng.uniform(-bound, bound, shape), x.dtype)
+        if self._has_bias:
+            self._make("bias", rng.uniform(-bound, bound, shape[:1]), x.dtype)
+
+
+class Linear(_Affine):
+    """`x @ weight.T + bias`, on the last axis."""
+
+    def __init__(self, out_features: int, *, bias: bool = True, name: str | None = None) -> None:
+        super().__init__(bias, name)
+        self._out_features = check_int("out_features", out_features)
+
+    def _build(self, x: Value) -> None:
+        self._make_uniform(x, [self._out_features, *self._fixed_sizes(x, [-1], "[..., features]", 1)])
+
+    def _forward(self, x: Value) -> Value:
+        weight, bias = self._made["weight"], self.bias
+        if x.shape is not None and x.ndim == 2:
+            return op("Gemm", x, weight, bias, transB=1)
+        return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+class Conv(_Affine):
+    """A convolution over as many spatial axes as its input has."""
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | Literal["same", "valid"] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(bias, name)
+        self._out_channels, self._groups = check_int("out_channels", out_channels), check_int("groups", groups)
+        self._kernel_size, self._stride, self._dilation = kernel_size, stride, dilation
+        self._padding = 0 if isinstance(padding, str) and padding == "valid" else padding
+        if padding_mode not in _PAD_MODES:
+            self._fail(f"has padding_mode={padding_mode!r}. Choose one of {list(_PAD_MODES)}")
+        self._mode = _PAD_MODES[padding_mode]
+
+    def _build(self, x: Value) -> None:
+        (channels,) = self._fixed_sizes(x, [1], "[batch, channels, *spatial]", 3)
+        kernel = self._per_axis("kernel_size", self._kernel_size, x.ndim - 2)
+        # If the groups do not divide the channels, Conv's verifier says so.
+        self._make_uniform(x, [self._out_channels, max(channels // self._groups, 1), *kernel])
+
+    def _forward(self, x: Value) -> Value:
+        weight = self._made["weight"]
+        kernel = weight.shape[2:]
+        strides = self._per_axis("stride", self._stride, len(kernel))
+        dilations = self._per_axis("dilation", self._dilation, len(kernel))
+        pads = self._pads(kernel, strides, dilations)
+        if self._mode != "constant":
+            x, pads = x.pad(pads, mode=self._mode, axes=range(2, weight.ndim)), [0] * len(pads)
+        settings = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+        return x.conv(weight, self.bias, group=self._groups, **settings)
+
+    def _pads(self, kernel: Sequence[int], strides: list[int], dilations: list[int]) -> list[int]:
+        if not isinstance(self._padding, str):
+            return self._per_axis("padding", self._padding, len(kernel), least=0) * 2
+        if self._padding != "same" or set(strides) != {1}:
+            self._fail(f"has padding={self._padding!r}. Give ints, 'valid', or with a stride of 1 'same'")
+        # Explicit pads, because onnxruntime refuses auto_pad with dilations.
+        totals = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
+        return [total // 2 for total in totals] + [total - total // 2 for total in totals]
+
+
+class Embedding(Layer):
+    """Looks up rows of a table. The row `padding_idx` starts as zeros and gets no gradient."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        padding_idx: int | None = None,
+        dtype: DTypeLike = "float32",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self._rows, self._width = (
+            check_int("num_embeddings", num_embeddings),
+            check_int("embedding_dim", embedding_dim),
+        )
+        self._dtype = to_dtype(dtype)
+        if padding_idx is not None and check_int("padding_idx", padding_idx, -self._rows) >= self._rows:
+            self._fail(f"has padding_idx={padding_idx}. Give one below num_embeddings={self._rows}")
+        self._padding_idx = None if padding_idx is None else padding_idx % self._rows
+
+    def _build(self, x: Value) -> None:
+        table = self._rng().standard_normal((self._rows, self._width))
+        if self._padding_idx is not None:
+            table[self._padding_idx] = 0
+        self._make("weight", table, self._dtype)
+
+    def _forward(self, x: Value) -> Value:
+        if x.dtype.kind not in "iu":
+            self._fail(f'needs integer indices, not {x._type}. Declare its input as "int64"')
+        indices = x.astype("int64")
+        meaning = f"an index into {self._name!r} is out of range. Keep indices from 0 to {self._rows - 1}."
+        rows = core.guard(op("Gather", self.weight, core.guarded_indices(indices, self._rows)), meaning)
+        if self._padding_idx is None:
+            return rows
+        return where((indices == self._padding_idx).unsqueeze(-1), core.stop_gradient(rows), rows)

@@ -1,0 +1,112 @@
+"""GroupNorm, LayerNorm and RMSNorm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from builder._ir.array import core, shapes
+from builder._ir.array.core import op
+from builder._ir.value import Value
+from builder._ops.common import widened
+from builder._ops.families.normalizations import centre, per_channel
+from builder._util.arguments import check_fraction, check_int
+from builder.nn._layer import Layer
+
+
+class GroupNorm(Layer):
+    """Normalizes each sample over each of `num_groups` groups of its channels (axis 1)."""
+
+    def __init__(self, num_groups: int, *, eps: float = 1e-5, affine: bool = True, name: str | None = None) -> None:
+        super().__init__(name)
+        self._groups, self._eps, self._affine = check_int("num_groups", num_groups), check_fraction("eps", eps), affine
+
+    def _channels(self, x: Value) -> list[int]:
+        return self._fixed_sizes(x, [1], "[batch, channels, ...]", 2)
+
+    def _build(self, x: Value) -> None:
+        self._shape = self._channels(x)
+        if self._shape[0] % self._groups:
+            self._fail(f"has num_groups={self._groups} for {self._shape[0]} channels. Give a number that divides them")
+        if self._affine:
+            self._make("weight", np.ones(self._shape), x.dtype)
+            self._make("bias", np.zeros(self._shape), x.dtype)
+
+    def _forward(self, x: Value) -> Value:
+        self._check_float(x.dtype)
+        self._check_reuse(x, self._channels(x), self._shape)
+        # Primitive ops, because GroupNormalization's function body squares before it centres.
+        batch, channels, *sizes = core.dims(x)
+        groups = widened(x).reshape(batch, self._groups, channels // self._groups * math.prod(sizes))
+        centred, _ = centre(groups, [2])
+        y = shapes.reshape_like((centred * _inverse_root_mean_square(centred, [2], self._eps)).astype(x.dtype), x)
+        return y * per_channel(self._made["weight"], x) + per_channel(self._made["bias"], x) if self._affine else y
+
+
+class _TrailingNorm(Layer):
+    def __init__(self, shape: int | Sequence[int] | None, affine: bool, bias: bool, name: str | None) -> None:
+        super().__init__(name)
+        sizes = shape if isinstance(shape, Sequence) else [shape]
+        self._stated = [] if shape is None else [check_int("normalized_shape", size) for size in sizes]
+        self._affine, self._has_bias = affine, bias
+
+    def _trailing(self, x: Value) -> list[int]:
+        count = len(self._stated) or 1
+        return self._fixed_sizes(x, range(-count, 0), f"[..., {', '.join(['features'] * count)}]", count)
+
+    def _build(self, x: Value) -> None:
+        self._shape = self._stated or self._trailing(x)
+        if self._affine:
+            self._make("weight", np.ones(self._shape), x.dtype)
+        if self._affine and self._has_bias:
+            self._make("bias", np.zeros(self._shape), x.dtype)
+
+
+class LayerNorm(_TrailingNorm):
+    """Normalizes over the last axis, or over the trailing axes of the sizes `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int] | None = None,
+        *,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, bias, name)
+        self._eps = check_fraction("eps", eps)
+
+    def _forward(self, x: Value) -> Value:
+        self._check_reuse(x, self._trailing(x), self._shape)
+        scale = self._made.get("weight", np.ones(self._shape, x.dtype))
+        return op("LayerNormalization", x, scale, self.bias, axis=-len(self._shape), epsilon=self._eps)
+
+
+class RMSNorm(_TrailingNorm):
+    """Divides by the root mean square over the last axis, or over the trailing axes of the sizes `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int] | None = None,
+        *,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, False, name)
+        self._eps = None if eps is None else check_fraction("eps", eps)
+
+    def _forward(self, x: Value) -> Value:
+        self._check_float(x.dtype)
+        self._check_reuse(x, self._trailing(x), self._shape)
+        wide = widened(x)
+        eps = float(np.finfo(wide.dtype).eps) if self._eps is None else self._eps
+        y = (wide * _inverse_root_mean_square(wide, range(-len(self._shape), 0), eps)).astype(x.dtype)
+        return y * self._made["weight"] if self._affine else y
+
+
+def _inverse_root_mean_square(x: Value, axes: Sequence[int], eps: float) -> Value:
+    return 1 / ((x * x).mean(axes, keepdims=True) + eps).sqrt()

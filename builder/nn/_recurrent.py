@@ -1,0 +1,171 @@
+"""RNN, GRU and LSTM. Each level is one node of ONNX's op, which onnxruntime and other runtimes run fast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from builder._ir.array import core
+from builder._ir.array.core import op
+from builder._ir.array.elementwise import where
+from builder._ir.value import Operand, Value
+from builder._util.arguments import check_fraction, check_int
+from builder.nn._layer import Module
+from builder.nn._regularizers import Dropout
+
+
+class _Recurrent(Module):
+    _OP: ClassVar[str]
+    _GATES: ClassVar[Sequence[int]]  # for each of ONNX's gates, its place among PyTorch's
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        batch_first: bool,
+        num_layers: int = 1,
+        bias: bool = True,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self._hidden, self._levels = check_int("hidden_size", hidden_size), check_int("num_layers", num_layers)
+        self._batch_first, self._has_bias = batch_first, bias
+        self._dropout = Dropout(check_fraction("dropout", dropout))
+        self._suffixes = ["", "_reverse"] if bidirectional else [""]
+
+    def _attrs(self) -> dict[str, Any]:
+        return {}
+
+    def _features(self, x: Value) -> list[int]:
+        layout = "[batch, time, features]" if self._batch_first else "[time, batch, features]"
+        self._check_rank(x, layout, 3)
+        return self._fixed_sizes(x, [2], layout, 3)
+
+    def _build(self, x: Value) -> None:
+        self._shape, rows = self._features(x), len(self._GATES) * self._hidden
+        for level in range(self._levels):
+            columns = len(self._suffixes) * self._hidden if level else self._shape[0]
+            weights = {"weight_ih": [rows, columns], "weight_hh": [rows, self._hidden]}
+            biases = {"bias_ih": [rows], "bias_hh": [rows]} if self._has_bias else {}
+            for suffix in self._suffixes:
+                for stem, shape in (weights | biases).items():
+                    self._make_within(f"{stem}_l{level}{suffix}", self._hidden**-0.5, shape, x.dtype)
+
+    def _run(self, x: Value, starts: Sequence[Operand | None], lengths: Operand | None) -> list[Value]:
+        """The last level's state at every step, then each kind of state of every level after its last step."""
+        with self._called(x, self._build):
+            self._check_reuse(x, self._features(x), self._shape)
+            y, ways = x.swapaxes(0, 1) if self._batch_first else x, len(self._suffixes)
+            steps, batch, _ = core.dims(y)
+            counts = None if lengths is None else self._operand("lengths", lengths, x, [batch])
+            if counts is not None and counts.dtype.kind not in "iu":
+                self._fail(f"got lengths of {counts._type}. Give integers")
+            firsts = [self._by_level(start, x, batch) for start in starts]
+            attrs = {"hidden_size": self._hidden, "direction": "bidirectional" if ways == 2 else "forward"}
+            lasts = []
+            for level in range(self._levels):
+                inputs = [self._dropout._forward(y) if level else y, *self._weights(level)]
+                inputs += [None if counts is None else counts.astype("int32"), *(first[level] for first in firsts)]
+                y, *states = x._graph.emit(self._OP, inputs, attrs | self._attrs(), 1 + len(starts))
+                y = y.squeeze(1) if ways == 1 else y.swapaxes(1, 2).reshape(steps, batch, ways * self._hidden)
+                lasts.append([_rested(*pair, counts) for pair in zip(states, (f[level] for f in firsts), strict=True)])
+            return [y.swapaxes(0, 1) if self._batch_first else y, *map(_joined, zip(*lasts, strict=True))]
+
+    def _by_level(self, start: Operand | None, x: Value, batch: Any) -> Sequence[Value | None]:
+        if start is None:
+            return [None] * self._levels
+        ways = len(self._suffixes)
+        return _parts(self._operand("hx", start, x, [self._levels * ways, batch, self._hidden]), self._levels)
+
+    def _weights(self, level: int) -> list[Value | None]:
+        """ONNX's W, R and B."""
+
+        def stacked(*stems: str) -> Value:
+            ways = [[self._made[f"{stem}_l{level}{suffix}"] for stem in stems] for suffix in self._suffixes]
+            return _joined([_joined([gate for w in way for gate in self._gates(w)]).unsqueeze(0) for way in ways])
+
+        return [stacked("weight_ih"), stacked("weight_hh"), stacked("bias_ih", "bias_hh") if self._has_bias else None]
+
+    def _gates(self, weight: Value) -> list[Value]:
+        gates = _parts(weight, len(self._GATES))
+        return [gates[place] for place in self._GATES]
+
+
+class _OneState(_Recurrent):
+    def __call__(self, x: Value, hx: Operand | None = None, *, lengths: Operand | None = None) -> tuple[Value, Value]:
+        """`output, h_n`. Past its entry of `lengths`, a sequence gives zeros and its state rests."""
+        output, h = self._run(x, [hx], lengths)
+        return output, h
+
+
+class RNN(_OneState):
+    """An Elman network: `h = tanh(x @ weight_ih.T + bias_ih + h @ weight_hh.T + bias_hh)`."""
+
+    _OP, _GATES = "RNN", (0,)
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        batch_first: bool,
+        num_layers: int = 1,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        bias: bool = True,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            hidden_size,
+            batch_first=batch_first,
+            num_layers=num_layers,
+            bias=bias,
+            dropout=dropout,
+            bidirectional=bidirectional,
+            name=name,
+        )
+        if nonlinearity not in ("tanh", "relu"):
+            self._fail(f"has nonlinearity={nonlinearity!r}. Choose 'tanh' or 'relu'")
+        self._activation = nonlinearity.capitalize()
+
+    def _attrs(self) -> dict[str, Any]:
+        return {"activations": [self._activation] * len(self._suffixes)}
+
+
+class GRU(_OneState):
+    """A gated recurrent unit. The rows of its weights are the reset, update and new gates."""
+
+    _OP, _GATES = "GRU", (1, 0, 2)
+
+    def _attrs(self) -> dict[str, Any]:
+        return {"linear_before_reset": 1}
+
+
+class LSTM(_Recurrent):
+    """A long short-term memory. The rows of its weights are the input, forget, cell and output gates."""
+
+    _OP, _GATES = "LSTM", (0, 3, 1, 2)
+
+    def __call__(
+        self, x: Value, hx: tuple[Operand, Operand] | None = None, *, lengths: Operand | None = None
+    ) -> tuple[Value, tuple[Value, Value]]:
+        """`output, (h_n, c_n)`. Past its entry of `lengths`, a sequence gives zeros and its states rest."""
+        if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            self._fail("has two states. Give hx=(h_0, c_0)")
+        output, h, c = self._run(x, hx or [None, None], lengths)
+        return output, (h, c)
+
+
+def _parts(x: Value, count: int) -> Sequence[Value]:
+    return x._graph.emit("Split", [x, [x.shape[0] // count] * count], {}, count) if count > 1 else [x]
+
+
+def _rested(last: Value, first: Value | None, lengths: Value | None) -> Value:
+    """A sequence of no steps keeps its first state, where the op gives zeros."""
+    return last if first is None or lengths is None else where(lengths.unsqueeze(1) == 0, first, last)
+
+
+def _joined(parts: Sequence[Value]) -> Value:
+    return op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]

@@ -1,0 +1,136 @@
+"""The layers that act otherwise in training: Dropout and BatchNorm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from builder._ir import branches
+from builder._ir.array import random, reductions
+from builder._ir.array.core import op, stop_gradient
+from builder._ir.array.elementwise import where
+from builder._ir.literals import lift
+from builder._ir.statistics import mark_update
+from builder._ir.value import Value
+from builder._ops.common import widened
+from builder._ops.families.normalizations import per_channel
+from builder._util.arguments import check_fraction
+from builder.nn._layer import Layer
+from verify._exports import at_least_float32
+
+
+def _by_mode(x: Value, training: Callable[[Value], Value], inference: Callable[[Value], Value]) -> Value:
+    """An If on the training switch, which is folded away in a step and in an export alike."""
+    if x._graph.in_eval_mode:
+        return inference(x)
+    return branches.branch(x._graph.training, lambda: [training(x)], lambda: [inference(x)])[0]
+
+
+class Dropout(Layer):
+    """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p)."""
+
+    def __init__(self, p: float = 0.5, *, name: str | None = None) -> None:
+        super().__init__(name)
+        self._p = check_fraction("p", p)
+
+    def parameters(self) -> list[Value]:
+        return []
+
+    def _build(self, x: Value) -> None:
+        """It has no weights."""
+
+    def _forward(self, x: Value) -> Value:
+        self._check_float(x.dtype)
+        return _by_mode(x, self._drop, x._graph.read) if self._p else x._graph.read(x)
+
+    def _drop(self, x: Value) -> Value:
+        scale = 1 / (1 - self._p) if self._p < 1 else 0
+        return x * (random.keep_mask(x, self._p).astype(x.dtype) * scale)
+
+
+class BatchNorm(Layer):
+    """Normalizes each channel (axis 1): by the batch in training, and else by running statistics.
+
+    A training step updates those once for each call whose result it reads.
+    """
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self._eps, self._momentum = check_fraction("eps", eps), check_fraction("momentum", momentum)
+        self._affine, self._tracks = affine, track_running_stats
+
+    @property
+    def running_mean(self) -> Value | None:
+        return self._values().get("running_mean")
+
+    @property
+    def running_var(self) -> Value | None:
+        return self._values().get("running_var")
+
+    def _channels(self, x: Value) -> list[int]:
+        return self._fixed_sizes(x, [1], "[batch, channels, ...]", 2)
+
+    def _build(self, x: Value) -> None:
+        self._shape = self._channels(x)
+        if self._affine:
+            self._make("weight", np.ones(self._shape), x.dtype)
+            self._make("bias", np.zeros(self._shape), x.dtype)
+        if self._tracks:
+            self._check_float(x.dtype)
+            dtype = at_least_float32(x.dtype)  # in 16 bits a small update rounds away, and a variance can overflow
+            self._make("running_mean", np.zeros(self._shape), dtype, "state")
+            self._make("running_var", np.ones(self._shape), dtype, "state")
+
+    def _forward(self, x: Value) -> Value:
+        self._check_float(x.dtype)
+        self._check_reuse(x, self._channels(x), self._shape)
+        return self._by_mode(x) if self._tracks else self._by_batch(x)
+
+    def _apply(self, x: Value, weight: Value, bias: Value, running_mean: Value, running_var: Value) -> Value:
+        """The layer's result with the weights and states of an imported model."""
+        self._made = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
+        self._graph, self._shape = x._graph, list(weight.shape)
+        return self._by_mode(x)
+
+    def _by_mode(self, x: Value) -> Value:
+        y = _by_mode(x, self._by_batch, self._by_running)
+        if not x._graph.in_eval_mode:
+            mark_update(y, [self._made["running_mean"], self._made["running_var"]])
+        return y
+
+    def _by_batch(self, x: Value) -> Value:
+        # Primitive ops, because onnxruntime's training-mode BatchNormalization overwrites its inputs.
+        others, wide = [0, *range(2, x.ndim)], widened(x)
+        mean = wide.mean(others)
+        centred = wide - per_channel(mean, x)
+        var = (centred * centred).mean(others)
+        if self._tracks:
+            self._track(mean, var, lift(x._graph, reductions.count_along(x, others), wide.dtype))
+        scale = (widened(self._made["weight"]) if self._affine else 1) / (var + self._eps).sqrt()
+        y = centred * per_channel(scale, x)
+        return (y + per_channel(widened(self._made["bias"]), x) if self._affine else y).astype(x.dtype)
+
+    def _track(self, mean: Value, var: Value, count: Value) -> None:
+        # One value says nothing about the variance, so it leaves the running one as it is.
+        unbiased = where(count > 1, var * (count / (count - 1)), widened(self._made["running_var"]))
+        for name, batch in (("running_mean", mean), ("running_var", unbiased)):
+            state = self._made[name]
+            old = widened(state)
+            new = old + (stop_gradient(batch) - old) * self._momentum
+            branches.assign(state._graph, state, new.astype(state.dtype))
+
+    def _by_running(self, x: Value) -> Value:
+        made, dtype = self._made, at_least_float32(x.dtype)
+        scale = made["weight"].astype(dtype) if self._affine else np.ones(self._shape, dtype)
+        bias = made["bias"].astype(dtype) if self._affine else np.zeros(self._shape, dtype)
+        inputs = widened(x), scale, bias, made["running_mean"].astype(dtype), made["running_var"].astype(dtype)
+        return op("BatchNormalization", *inputs, epsilon=self._eps).astype(x.dtype)

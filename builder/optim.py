@@ -1,6 +1,0 @@
-"""Optimizers, with the formulas, defaults and argument names of `torch.optim`, and learning-rate schedules."""
-
-from builder._train.optimizers import SGD, Adam, AdamW, RMSprop
-from builder._train.schedules import Cosine, StepDecay, Warmup
-
-__all__ = ["SGD", "Adam", "AdamW", "Cosine", "RMSprop", "StepDecay", "Warmup"]

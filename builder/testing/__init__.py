@@ -1,0 +1,38 @@
+"""For your own tests: a check of gradients, and a Hypothesis strategy for graphs with conditionals."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from numpy.typing import DTypeLike
+
+from builder._ir.literals import to_dtype
+from builder._models.export import check_opset
+from builder._util.errors import BuildError
+from builder.testing._gradients import check_gradients
+from builder.testing._programs import GraphCase
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+__all__ = ["GraphCase", "check_gradients", "conditional_graphs"]
+
+_DEEPEST = 8
+
+
+def conditional_graphs(
+    *, opset: int = 21, dtype: DTypeLike = "float64", max_depth: int = 3
+) -> SearchStrategy[GraphCase]:
+    """Graphs of smooth functions and of conditionals nested up to `max_depth`, each in a new builder.
+
+    It needs `pip install onnxwright[testing]`.
+    """
+    from builder.testing._strategies import graphs
+
+    if check_opset(opset) < 11:
+        raise BuildError(f"At opset {opset} the branches of an If cannot differ in shape. Use opset 11 or later.")
+    if (name := to_dtype(dtype).name) not in ("float32", "float64"):
+        raise BuildError(f"dtype is {name}. Give float32 or float64.")
+    if max_depth not in range(1, _DEEPEST + 1):
+        raise BuildError(f"max_depth is {max_depth!r}. Give an int from 1 to {_DEEPEST}.")
+    return graphs(opset, name, max_depth)

@@ -1,0 +1,88 @@
+"""Steps run in headless Chromium, on onnxruntime-web, and give Python's losses."""
+
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import ROOT
+from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
+
+from builder import Trainer, losses, nn, optim
+
+EXAMPLE = ROOT / "examples/browser"
+CHROMIUM = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+NEEDS = {
+    "Chromium (put chromium on PATH, or its path in CHROMIUM)": CHROMIUM,
+    "Node.js": shutil.which("node"),
+    "the npm packages (run `npm ci` in examples/browser)": (EXAMPLE / "node_modules/playwright-core").exists(),
+}
+
+
+@pytest.fixture
+def example():
+    if missing := [need for need, found in NEEDS.items() if not found]:
+        (pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip)(f"Missing: {'; '.join(missing)}")
+    return SimpleNamespace(**runpy.run_path(EXAMPLE / "build.py"))
+
+
+def in_chromium(job, site):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        command = [
+            "node",
+            Path(__file__).with_name("drive_browser.mjs"),
+            CHROMIUM,
+            f"http://127.0.0.1:{server.server_port}/",
+            job,
+            site,
+        ]
+        try:
+            return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300).stdout)
+        finally:
+            server.shutdown()
+
+
+def python_steps(trainer, data, epochs, batch_size):
+    steps = []
+    trainer.fit(data, epochs, batch_size, shuffle=False, on_step=lambda _, logs: steps.append(logs), progress=False)
+    return steps
+
+
+def test_the_page_trains_the_digits_as_python_does(example, tmp_path):
+    trainer, data = example.digits_trainer(), example.shuffled_digits()
+    example.write_site(tmp_path, trainer, data)
+    seen, steps = in_chromium("page", tmp_path), python_steps(trainer, data, 5, 50)
+    dots = seen["dots"]
+
+    assert_allclose([dot["loss"] for dot in dots], [step["loss"] for step in steps], rtol=1e-3)
+    assert [dot["branch"] for dot in dots] == ["bright" if step["bright"] else "dark" for step in steps]
+    assert {dot["branch"] for dot in dots} == {"bright", "dark"}
+    assert seen["drawnEarly"] < len(dots)
+    assert dots[-1]["y"] > dots[0]["y"] + 75  # a factor of ten lower
+    assert seen["status"].startswith("Step 180 of 180")
+
+    resumed = example.digits_trainer()
+    resumed.load_state(load_file(tmp_path / "trained.safetensors"))
+    assert resumed.evaluate(data)["accuracy"] > 0.95
+    assert_allclose(resumed.step(data), trainer.step(data), rtol=1e-3)
+
+
+def test_an_embedding_with_cross_entropy_and_any_batch_size(example, b, tmp_path):
+    ids, label = b.input("ids", "int64", ["N", 5]), b.input("label", "int64", ["N"])
+    logits = nn.Linear(3)(nn.Embedding(7, 16)(ids).mean(1))
+    trainer = Trainer(losses.cross_entropy(logits, label), optim.Adam(lr=0.05))
+    tokens = np.random.default_rng(0).integers(7, size=(8 * 30 + 3, 5))
+    data = {"ids": tokens, "label": tokens.min(1) % 3}
+    example.write_site(tmp_path, trainer, data)
+    found = in_chromium("steps", tmp_path)
+    assert_allclose(found, [step["loss"] for step in python_steps(trainer, data, 1, 8)], rtol=1e-4)

@@ -1,0 +1,112 @@
+"""All that `builder` may use of this package beyond its public names. It is not for users."""
+
+from verify import _patterns as patterns
+from verify._attributes import suggestion
+from verify._constraints import CONSTRAINTS
+from verify._files import BINARY_START, DECODE_ERRORS, ModelFile, ModelOrPath, decode, format_of, map_of, read_model
+from verify._findings import report
+from verify._model.order import outer_names
+from verify._node import verify_node
+from verify._patterns import CALL, SENSITIVE, magnified_tails
+from verify._protos import as_text, element_bits, is_external, is_size_name, nested_nodes, stored_tensors, subgraphs
+from verify._rules.pool import DROPS_LAST_WINDOW
+from verify._rules.settings import FLAGGED
+from verify._rules.window import PLAIN_CONVS, POOLS
+from verify._schemas import NEWEST_OPSET, Port, Schema, attribute_to_proto, find_schema, ir_version, op_names
+from verify._sizes import (
+    Shape,
+    Size,
+    Symbolic,
+    differ,
+    exact_quotient,
+    named,
+    product,
+    shapes_differ,
+    unknown,
+    unknowns,
+    unknowns_in,
+)
+from verify._types import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    MOST_CONTENTS,
+    Array,
+    DType,
+    Type,
+    at_least_float32,
+    dtype_name,
+    elem_type,
+    is_float,
+    tensor_dtypes,
+    type_from_proto,
+    type_to_proto,
+)
+from verify._verdicts import Verdicts
+from verify._window import Window, read_windows
+
+__all__ = [
+    "BINARY_START",
+    "BOOL",
+    "CALL",
+    "CONSTRAINTS",
+    "DECODE_ERRORS",
+    "DROPS_LAST_WINDOW",
+    "FLAGGED",
+    "FLOAT32",
+    "INT64",
+    "MOST_CONTENTS",
+    "NEWEST_OPSET",
+    "PLAIN_CONVS",
+    "POOLS",
+    "SENSITIVE",
+    "Array",
+    "DType",
+    "ModelFile",
+    "ModelOrPath",
+    "Port",
+    "Schema",
+    "Shape",
+    "Size",
+    "Symbolic",
+    "Type",
+    "Verdicts",
+    "Window",
+    "as_text",
+    "at_least_float32",
+    "attribute_to_proto",
+    "decode",
+    "differ",
+    "dtype_name",
+    "elem_type",
+    "element_bits",
+    "exact_quotient",
+    "find_schema",
+    "format_of",
+    "ir_version",
+    "is_external",
+    "is_float",
+    "is_size_name",
+    "magnified_tails",
+    "map_of",
+    "named",
+    "nested_nodes",
+    "op_names",
+    "outer_names",
+    "patterns",
+    "product",
+    "read_model",
+    "read_windows",
+    "report",
+    "shapes_differ",
+    "stored_tensors",
+    "subgraphs",
+    "suggestion",
+    "tensor_dtypes",
+    "type_from_proto",
+    "type_to_proto",
+    "unknown",
+    "unknowns",
+    "unknowns_in",
+    "verify_node",
+]
