@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-from builder._graph.literals import lift_inputs
 from onnx import helper, numpy_helper
 
 from builder import Builder
