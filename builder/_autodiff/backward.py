@@ -15,10 +15,11 @@ from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Frame, Node, next_serial
 from builder._ir.value import Value
 from builder._ir.walk import Live, passed_to, reachable
+from builder._ops import traits
 from builder._ops.broadcast import sum_to
 from builder._ops.cotangents import widened, widened_node, zeros_like
 from builder._ops.decompositions import DECOMPOSITIONS
-from builder._ops.gradients import BROADCASTING, INPUT_RULES, JOINT_RULES, REFUSED, ZERO
+from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, ZERO
 from builder._ops.versions import Unsupported, step_towards
 from builder._util.errors import MissingGradientError
 from verify._exports import is_float
@@ -108,7 +109,8 @@ class _Walk:
             _check_rules_exist(node, list(wanted))
             gradients = {index: INPUT_RULES[node.op][index](wide, cotangents[node.y]) for index in wanted}
         found = [(x, g) for index, x in wanted.items() if (g := gradients[index]) is not None]
-        return [(x, sum_to(g, x)) for x, g in found] if node.op in BROADCASTING else found
+        broadcasts = node.op in traits.BROADCASTING or node.op == "Expand"  # their rules give the output's shape
+        return [(x, sum_to(g, x)) for x, g in found] if broadcasts else found
 
     def _through_rewrite(
         self, node: Node, cotangents: Mapping[Value, Value], wanted: list[Value]

@@ -8,17 +8,10 @@ from builder._ir.loops import trip_count
 from builder._ir.node import Frame, Node, next_serial
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._ops import traits
 from builder._ops.decompositions import DECOMPOSITIONS
 from verify._exports import Size, is_float, product, unknown
 
-# They move, convert or make up data.
-_FREE = frozenset(
-    """BitCast Cast CastLike CenterCropPad Compress Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace
-    Expand EyeLike Flatten Gather GatherElements GatherND Identity MaxUnpool NonZero OneHot Optional OptionalGetElement
-    OptionalHasElement Pad Range Reshape ReverseSequence Scatter ScatterElements ScatterND SequenceAt SequenceConstruct
-    SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Size Slice SpaceToDepth Split SplitToSequence
-    Squeeze TensorScatter Tile Transpose Trilu Unsqueeze""".split()  # noqa: SIM905
-)
 # Their work is far from one operation an element, and depends on the algorithm.
 _UNCOUNTED = frozenset(["DFT", "Det", "GroupedMatMul", "LinearAttention", "NonMaxSuppression", "STFT", "SequenceMap"])
 
@@ -34,7 +27,7 @@ class Flops:
         if node.branches:
             taken = known_branch(node, node.x)
             return self.of_frame(taken) if taken else larger(*map(self.of_frame, node.branches))
-        if node.op in _FREE:
+        if node.op in traits.DATA_MOVEMENT:
             return Amount()
         if node.foreign or node.op in _UNCOUNTED:
             return Amount(0, True)

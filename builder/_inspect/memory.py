@@ -13,8 +13,7 @@ from builder._ir.foreign import UNKNOWN
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
-
-_VIEWS = frozenset(["Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"])  # they share their input's memory
+from builder._ops import traits
 
 
 def nbytes(value: Value) -> int | None:
@@ -99,7 +98,7 @@ class _Run:
                 self._loop(node, node.body)
             elif node.branches:
                 self._if(node)
-            elif node.op in _VIEWS:
+            elif node.op in traits.VIEWS:
                 self._view(node)
             else:
                 self._allocate(y for y in node.outputs if y.name)

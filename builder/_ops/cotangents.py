@@ -13,12 +13,9 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops import traits
 from builder._ops.versions import Unsupported, emit_at
 from verify._exports import FLOAT32, DType, Type, elem_type, is_float
-
-# Their rules look for the result among the operands. onnxruntime may round the one to 16 bits and not the others, so
-# the result is computed again.
-_EXTREMES = frozenset(["Max", "Min", "ReduceMax", "ReduceMin", "ScatterElements"])
 
 
 def cotangent_type(type_: Type) -> Type:
@@ -36,7 +33,8 @@ def widened_node(node: Node) -> Node:
         return node
     wide: dict[Value | None, Value] = {x: x.astype(FLOAT32) for x in halves}
     twin = evolve(node, inputs=tuple(wide.get(x, x) for x in node.inputs))
-    again = node.op in _EXTREMES
+    # Their rules look for the result among the operands, of which onnxruntime may round only the result to 16 bits.
+    again = node.op in traits.EXTREMES
     twin.outputs = list(emit_at(node.opset, node, twin.inputs)) if again else [wide.get(y, y) for y in node.outputs]
     return twin
 

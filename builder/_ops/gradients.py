@@ -17,8 +17,6 @@ JointRule = Callable[[Node, list[Value | None]], Sequence[Value]]
 INPUT_RULES: dict[str, dict[int, InputRule]] = {}
 JOINT_RULES: dict[str, JointRule] = {}
 
-# Their rules give gradients of the output's shape, which the driver sums back to each input's.
-BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Where", "PRelu", "Expand"])
 
 # Ops with float outputs and no rule, each with the reason. That separates "zero" and "refused" from "forgotten".
 ZERO: dict[str, str] = {}

@@ -17,6 +17,7 @@ from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._onnx.header import all_nodes
 from builder._onnx.writer import Writer
+from builder._ops import traits
 from builder._runtime.feeds import Feeds, check_feeds
 from builder._runtime.session import _write, explained, open_session, output_name, session_options
 from builder._train.state import State
@@ -31,8 +32,6 @@ _PHASES = get_args(Phase)
 _UNPLACED = Origin("onnxruntime's own nodes")
 _MOST_ROWS = 15
 _KERNEL = "_kernel_time"
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_HOLDERS = ("If", "Loop", "Scan")  # their time is that of the nodes inside, and of profiling those
 
 
 @frozen(repr=False)
@@ -110,7 +109,8 @@ def _microseconds(events: Iterable[Mapping[str, Any]]) -> list[Counter[str]]:
     for event in events:
         if event["name"] == "model_run":
             runs.append(Counter())
-        elif event["name"].endswith(_KERNEL) and event["args"]["op_name"] not in _HOLDERS:
+        elif event["name"].endswith(_KERNEL) and event["args"]["op_name"] not in traits.CONTROL_FLOW:
+            # The time of an If or a loop is that of the nodes inside it, and of profiling them.
             runs[-1][event["name"].removesuffix(_KERNEL)] += event["dur"]
     return runs[:-1]
 
@@ -123,7 +123,7 @@ def _origins(written: Writer, optimized: onnx.ModelProto) -> dict[str, Origin]:
     for proto in all_nodes(written.model.graph.node):
         if node := written.nodes.get(proto.name):
             fused = (products[name] for name in proto.input if name in products)
-            product = node.origin if node.op in _PRODUCTS else next(fused, None)
+            product = node.origin if node.op in traits.PRODUCTS else next(fused, None)
             for name in filter(None, proto.output):
                 of_value[name] = product or node.origin
                 if product and name not in kept:

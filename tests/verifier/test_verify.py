@@ -25,7 +25,7 @@ def ids(cases):
 
 @pytest.mark.parametrize(FIELDS, ERRORS, ids=ids(ERRORS))
 def test_error_at_the_call(rule, words, op, opset, inputs, attrs, outputs):
-    with pytest.raises(VerifyError, match=f"(?s)^{op} \\(opset {opset}\\) at test_verify.py.*{words}") as caught:
+    with pytest.raises(VerifyError, match=f"(?s)^{op} \\(opset {opset}\\) at single_nodes.py.*{words}") as caught:
         emit(op, opset, inputs, attrs, outputs)
     assert [(finding.severity, finding.rule) for finding in caught.value.findings] == [("error", rule)]
 

@@ -7,15 +7,8 @@ from functools import cache
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._ops import traits
 from verify._exports import Size, Symbolic, unknowns_in
-
-LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
-INDEXING = "Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"
-BROADCASTING = frozenset(
-    "Add Sub Mul Div Pow Mod Max Min Sum Mean And Or Xor Equal Less Greater LessOrEqual GreaterOrEqual Where PRelu".split()  # noqa: E501, SIM905
-)
-_RECURRENT = "RNN", "GRU", "LSTM"
-_WINDOWED = "Conv", "ConvTranspose", "ConvInteger", "MaxPool", "AveragePool", "LpPool"
 
 
 class Axes:
@@ -98,11 +91,11 @@ def indexed_sizes(node: Node) -> list[Size]:
             return [shape[-2]]
         case "ReverseSequence":
             return [shape[node.attr("time_axis")]]
-        case op if op in _RECURRENT:
+        case op if op in traits.RECURRENT:
             return [shape[node.attrs.get("layout", 0)]]
-        case op if op in _WINDOWED:
+        case op if op in traits.WINDOWED:
             return list(shape[2:])
-        case op if op in LOSSES:
+        case op if op in traits.LOSSES:
             return _at(node.x, [1])
     return []
 
@@ -134,11 +127,11 @@ def pooled_sizes(node: Node) -> list[Size]:
 
 def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
     """Groups of sizes that are equal whenever the node runs, unless one is 1."""
-    if not (node.op in BROADCASTING or node.op in _TYING):
+    if not (node.op in traits.BROADCASTING or node.op in _TYING):
         return
     shapes = [_shape(x) for x in node.inputs]
     first, second, result = shapes[0], _shape(node.input(1)), _shape(node.y)
-    if node.op in BROADCASTING:
+    if node.op in traits.BROADCASTING:
         for back in range(1, len(result) + 1):
             yield [shape[-back] for shape in shapes if len(shape) >= back]
     elif node.op == "MatMul" and first and second:
@@ -151,10 +144,10 @@ def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
     elif node.op == "Concat" and result:
         axis = node.attr("axis") % len(result)
         yield from ([shape[i] for shape in shapes if shape] for i in range(len(result)) if i != axis)
-    elif node.op in LOSSES:
+    elif node.op in traits.LOSSES:
         yield from zip((*first[:1], *first[2:]), second, strict=False)
         yield (*first[1:2], *_shape(node.input(2)))
-    elif node.op in _RECURRENT and first and not node.attrs.get("layout"):
+    elif node.op in traits.RECURRENT and first and not node.attrs.get("layout"):
         yield first[1], *_shape(node.input(4)), *_at(node.input(5), [1]), *_at(node.input(6), [1])
     elif node.op in ("Reshape", "Identity"):
         # Only the names change, as when a loss gives its target the shape of its input.
@@ -167,7 +160,7 @@ def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
             yield from renamed
 
 
-_TYING = frozenset({"MatMul", "Gemm", "Einsum", "Concat", "Reshape", "Identity", *LOSSES, *_RECURRENT})
+_TYING = frozenset({"MatMul", "Gemm", "Einsum", "Concat", "Reshape", "Identity", *traits.LOSSES, *traits.RECURRENT})
 
 
 def _sizes_by_letter(node: Node) -> dict[str, list[Size]]:

@@ -6,11 +6,10 @@ from functools import cached_property
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live, reachable
-from builder._train.data.axes import BROADCASTING, INDEXING, Axes, indexed_sizes, pooled_sizes
+from builder._ops import traits
+from builder._train.data.axes import Axes, indexed_sizes, pooled_sizes
 from builder._train.data.parts import how_joined
 from verify._exports import Size, Symbolic, is_float
-
-_FINDS_POSITIONS = "NonZero", "TopK", "ArgMax", "ArgMin", "Unique"
 
 
 class Mixing:
@@ -71,7 +70,10 @@ class Mixing:
         needed, nodes = self._needed_by(results), self._live.nodes
         counted = [node.y for node in nodes if node.op == "Range" and self.may_have_rows(node.y)]
         found = [
-            y for node in nodes if node.op in _FINDS_POSITIONS and self.may_have_rows(node.x) for y in node.outputs
+            y
+            for node in nodes
+            if node.op in traits.FINDS_POSITIONS and self.may_have_rows(node.x)
+            for y in node.outputs
         ]
         # As in x[arange(N), label], these move with their rows, unless other indices are appended to them.
         own = reachable([*counted, *found], (edge for edge in self._edges if not self._appends_rows(edge[1]._node)))
@@ -81,7 +83,7 @@ class Mixing:
         for node in nodes:
             if needed.isdisjoint(node.outputs):
                 continue
-            moves = node.op in INDEXING and node.operands[1] in own
+            moves = node.op in traits.INDEXING and node.operands[1] in own
             if not moves and any(map(self.counts_rows, indexed_sizes(node))):
                 return node
             if self._groups_rows(node):
@@ -92,11 +94,11 @@ class Mixing:
 
     def _reads_positions(self, node: Node, numbers: set[Value], fed: set[Value]) -> bool:
         """Whether it uses the `numbers` of the rows as data: in a sum, to look up a table, or to match a feed."""
-        if node.op in INDEXING:
+        if node.op in traits.INDEXING:
             return not self.may_have_rows(node.x)
-        if node.op in BROADCASTING and node.y.dtype.kind == "b":
+        if node.op in traits.BROADCASTING and node.y.dtype.kind == "b":
             return any(x in fed and x not in numbers for x in node.operands)
-        return (node.op == "Cast" or node.op in BROADCASTING) and is_float(node.y.dtype)
+        return (node.op == "Cast" or node.op in traits.BROADCASTING) and is_float(node.y.dtype)
 
     def _groups_rows(self, node: Node) -> bool:
         """Whether it is a Reshape that puts neighbouring rows together, as from [N, 2] to [N/2, 4]."""
@@ -162,10 +164,10 @@ class Mixing:
             return False
         if len(self.positions(node.y)) > 1 or self.drops_rows(node) or self._groups_rows(node):
             return True
-        if node.op in BROADCASTING or node.op == "Cast":  # the number of rows as data, and not as a shape
+        if node.op in traits.BROADCASTING or node.op == "Cast":  # the number of rows as data, and not as a shape
             counted = any(self.counts_rows(size) for x in node.operands for size in x._type.contents or ())
             return counted and (is_float(node.y.dtype) or self.may_have_rows(node.y))
-        if node.op in INDEXING and node.operands[1] in self._positional:
+        if node.op in traits.INDEXING and node.operands[1] in self._positional:
             return False
         return any(self._along_rows(node, [*indexed_sizes(node), *pooled_sizes(node)]))
 
@@ -189,4 +191,4 @@ def _is_guard(node: Node) -> bool:
 
 
 def _is_index(source: Value, value: Value) -> bool:
-    return value._node is not None and value._node.op in INDEXING and source is value._node.operands[1]
+    return value._node is not None and value._node.op in traits.INDEXING and source is value._node.operands[1]

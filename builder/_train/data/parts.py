@@ -10,7 +10,7 @@ from attrs import frozen
 from builder._ir.array import core
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._train.data.axes import LOSSES
+from builder._ops import traits
 from verify._exports import FLOAT32, Array, Symbolic, is_float, product
 
 How = Literal["sum", "mean", "max", "min"]
@@ -28,7 +28,7 @@ _REDUCTIONS: dict[str, How] = {
 
 def how_joined(node: Node) -> How | None:
     """How the results for several batches give the one for all, if the node reduces over the rows."""
-    how = node.attr("reduction") if node.op in LOSSES else _REDUCTIONS.get(node.op)
+    how = node.attr("reduction") if node.op in traits.LOSSES else _REDUCTIONS.get(node.op)
     return None if how == "none" or (how == "mean" and not is_float(node.y.dtype)) else how
 
 
@@ -36,13 +36,13 @@ def weight_of_mean(node: Node) -> Value | None:
     """What a mean divides by, unless that is in proportion to the rows. It makes new nodes."""
     graph = node.y._graph
     with graph.inside(node.frame), graph.unlisted(), graph.deriving(node.origin):
-        if node.op in LOSSES and not counts_every_label(node):
+        if node.op in traits.LOSSES and not counts_every_label(node):
             labels, weights, ignored = node.operands[1].astype("int64"), node.input(2), node.attr("ignore_index")
             counted = core.full_like(labels, 1) if ignored is None else (labels != ignored).astype("int64")
             if weights is None:
                 return counted.sum()
             return (core.op("Gather", weights.astype(FLOAT32), labels * counted) * counted.astype(FLOAT32)).sum()
-        averaged = node.operands[1] if node.op in LOSSES else node.x
+        averaged = node.operands[1] if node.op in traits.LOSSES else node.x
         count = None if averaged._type.shape is None else product(averaged._type.shape)
         if isinstance(count, Symbolic) and (count.anonymous or len(count.terms[0][0]) > 1):
             count = None

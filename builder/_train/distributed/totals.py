@@ -13,12 +13,10 @@ from builder._ir.array import core
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live, passed_to
-from builder._train.data.axes import LOSSES
+from builder._ops import traits
 from builder._train.data.parts import How, counts_every_label, how_joined, weight_of_mean
 from builder._train.distributed.replicas import differing
 from verify._exports import Array, Symbolic, Type, is_float
-
-_SELECTIONS = "NonZero", "Compress", "Unique"  # after which a size is no longer in proportion to the rows
 
 
 @frozen(eq=False)
@@ -53,7 +51,7 @@ class Totals:
         self._by_rows = live.downstream(cut)
         self.trained = live.downstream([*weights, *(y for node in live.nodes if node.rule for y in node.outputs)])
         self._in_loss = Live([loss]).values
-        self._selected = live.downstream([node.y for node in live.nodes if node.op in _SELECTIONS])
+        self._selected = live.downstream([node.y for node in live.nodes if node.op in traits.SELECTIONS])
         self._batch = _symbols(value._type.shape[axis] for value, axis in cut.items() if value._type.shape)
         fed = [leaf for leaf in live.leaves if leaf._kind == "input"]
         self._other_axes = _symbols(size for value in fed for size in value._type.shape or ()) - self._batch
@@ -127,7 +125,7 @@ class Totals:
         """Whether it is a mean over the batch that divides by something other than the rows."""
         if node.frames or how_joined(node) != "mean" or not (is_fixed(node.y) and self._has_rows(node.x)):
             return False
-        return node.x in self._selected or (node.op in LOSSES and not counts_every_label(node))
+        return node.x in self._selected or (node.op in traits.LOSSES and not counts_every_label(node))
 
     def _divide(self, node: Node) -> None:
         """Joins the sum and the count of a weighted mean."""
@@ -135,7 +133,7 @@ class Totals:
             attrs = node.attrs | {"reduction": "sum"}
             total = (
                 self._graph.emit(node.op, node.inputs, attrs, opset=node.opset)[0]
-                if node.op in LOSSES
+                if node.op in traits.LOSSES
                 else node.x.sum()
             )
             count = weight_of_mean(node)

@@ -7,11 +7,11 @@ import numpy as np
 from builder._ir.graph import Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops import traits
 from builder._passes.copy import Copy
-from builder._train.data.axes import BROADCASTING
 from verify._exports import Array, DType, Type, at_least_float32, is_float
 
-_ARITHMETIC = BROADCASTING | {"Cast", "Identity", "Neg", "Abs", "Sqrt", "Log", "Exp", "Reciprocal"}
+_ARITHMETIC = traits.BROADCASTING | {"Cast", "Identity", "Neg", "Abs", "Sqrt", "Log", "Exp", "Reciprocal"}
 
 
 class Rest(Copy):
