@@ -1,5 +1,6 @@
 """Each rule, with a node that breaks it: at the builder's call, and in a model."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def test_error_at_the_call(rule, words, op, opset, inputs, attrs, outputs):
 def test_warning_at_the_call(rule, words, op, opset, inputs, attrs, outputs):
     with pytest.warns(PortabilityWarning, match=f"(?s)\\[{rule}\\].*{words}") as caught:
         emit(op, opset, inputs, attrs, outputs)
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught] == [inspect.getfile(emit)]
 
 
 @pytest.mark.parametrize(FIELDS, ERRORS + WARNINGS, ids=ids(ERRORS + WARNINGS))
