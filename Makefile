@@ -3,7 +3,7 @@ PORT ?= 8000
 BIN := .venv/bin
 NPM_PACKAGES := examples/browser/node_modules/.package-lock.json
 
-.PHONY: demo finetune browser browser-packages bench pytorch test lint generate
+.PHONY: demo finetune browser browser-packages bench pytorch test quick lint generate
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -27,6 +27,9 @@ pytorch: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+quick: .venv/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
