@@ -11,8 +11,10 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.decompositions import DECOMPOSITIONS
 from builder._ops.versions import Unsupported, step_towards
+from builder._passes.copy import Copy
 from builder._passes.fold import Folding
 from builder._passes.keyed_random import keyed
+from builder._runtime.folding import evaluate_constant
 from builder._util.errors import BuildError
 
 # Their gradients go through their decompositions, which would otherwise be computed beside the node.
@@ -21,13 +23,18 @@ _COMPOSITE = frozenset(
 )
 
 
+def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value]) -> Copy:
+    """Folds a forward pass for training, and picks faster forms for the nodes that depend on `trained`."""
+    return Lowering(graph, outputs, trained)
+
+
 class Lowering(Folding):
     """With no `trained` weights, it only folds."""
 
     def __init__(self, source: Graph, outputs: Iterable[Value], trained: Collection[Value]) -> None:
         self._trained, self._varying, self._layout = set(trained), set[Value](), Layout()
         self._weights = source.weights.arrays
-        super().__init__(source, outputs, training=True)
+        super().__init__(source, outputs, True, evaluate_constant)
 
     def outer(self, value: Value) -> Value:
         copy = super().outer(value)

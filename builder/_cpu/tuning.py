@@ -12,8 +12,16 @@ from builder._ir.graph import Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.versions import emit_at
+from builder._passes.copy import Copy
 from builder._passes.simplify import Simplification
+from builder._runtime.folding import evaluate_constant
 from verify._exports import FLOAT32, product
+
+
+def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value]) -> tuple[Copy, bool]:
+    """Returns a faster copy of a step, and whether that copy assumes that the `cotangents` are finite."""
+    tuned = Tuning(graph, outputs, cotangents)
+    return tuned, tuned.assumes_finite_gradients
 
 
 class Tuning(Simplification):
@@ -32,7 +40,7 @@ class Tuning(Simplification):
             "Split": self._gathered_in_parts,
             "Transpose": self._multiplied_in_reverse,
         }
-        super().__init__(source, outputs, {})
+        super().__init__(source, outputs, evaluate_constant, {})
 
     def outer(self, value: Value) -> Value:
         copy = super().outer(value)

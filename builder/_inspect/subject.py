@@ -15,6 +15,7 @@ from builder._ir.outputs import read_named
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._passes.fold import Folding
+from builder._runtime.folding import evaluate_constant
 from builder._train.trainer import Trainer
 from builder._util.errors import BuildError
 from verify._exports import ModelOrPath
@@ -48,7 +49,7 @@ def subject_of(given: Inspectable) -> Subject:
         names, values = _read(given)
         source = graph = core.graph_of(*values)
         outputs = list(read_named(graph, {str(index): y for index, y in enumerate(values)}, "outputs").values())
-    copy = _Inlining(graph, outputs, training=False)
+    copy = _Inlining(graph, outputs, False, evaluate_constant)
     return Subject(source, copy.graph, names, copy.outputs, Live(copy.outputs))
 
 

@@ -12,6 +12,7 @@ from builder._onnx.convert import write
 from builder._onnx.header import all_nodes
 from builder._onnx.writer import Store, embed
 from builder._passes.simplify import Simplification
+from builder._runtime.folding import evaluate_constant
 from builder._util.collector import collector_paused
 from builder._util.errors import BuildError
 from verify._exports import NEWEST_OPSET, Array, Shape, shapes_differ, type_from_proto
@@ -43,7 +44,7 @@ def checked_model(
     opset = graph.opset if opset is None else check_opset(opset)
     fed = {value.name for value in declared}
     fixed = {name: array for name, array in frozen.items() if name not in fed}
-    folded = Simplification(graph, [*outputs.values(), *declared], fixed)
+    folded = Simplification(graph, [*outputs.values(), *declared], evaluate_constant, fixed)
     copies = {name: folded[value] for name, value in outputs.items()}
     inputs = [folded[value] for value in declared]
     model = write(folded.graph, copies, opset, frozen, inputs, store, exporting=True).model

@@ -16,19 +16,24 @@ from builder._ir.walk import Live
 from builder._ops.families.normalizations import batch_normalization
 from builder._ops.versions import Rewritten
 from builder._passes.unread import WithoutUnreadUpdates
-from builder._runtime.session import Session
-from builder._util.errors import ConversionError, FeedError, RunError
 from verify._exports import FLOAT32, Array, elem_type
 
 _MOST_FOLDED = 2**22  # elements
+Evaluate = Callable[[Value, Mapping[str, Array]], Array | None]
 
 
 class Folding(WithoutUnreadUpdates):
     """`frozen` holds the weights that the model will carry as constants."""
 
     def __init__(
-        self, source: Graph, outputs: Iterable[Value], training: bool, frozen: Mapping[str, Array] | None = None
+        self,
+        source: Graph,
+        outputs: Iterable[Value],
+        training: bool,
+        evaluate: Evaluate,
+        frozen: Mapping[str, Array] | None = None,
     ) -> None:
+        self._evaluate = evaluate
         self._switch, self._training, self._frozen = source.training, training, frozen or {}
         self._settled: set[Value] = set()  # the results that are the same in every run
         self._taken: dict[Frame, bool | None] = {}  # by then-branch
@@ -69,12 +74,8 @@ class Folding(WithoutUnreadUpdates):
             return _truth(condition)
         if not _is_cheap(condition):
             return None
-        try:
-            session = Session(self.graph, [condition], threads=1)
-            (array,) = session.run({name: self._frozen[name] for name in session.weights})
-        except (ConversionError, FeedError, RunError):
-            return None  # it may lie in a branch that is never taken, or be meant for another runtime
-        return bool(array.item()) if array.size == 1 else None
+        array = self._evaluate(condition, self._frozen)
+        return bool(array.item()) if array is not None and array.size == 1 else None
 
 
 def _is_cheap(value: Value) -> bool:

@@ -10,17 +10,19 @@ from builder._ir.graph import Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._passes.constants import evaluate
-from builder._passes.fold import Folding
+from builder._passes.fold import Evaluate, Folding
 from verify._exports import MOST_CONTENTS, Array
 
 
 class Simplification(Folding):
     """The graph of an export. Weights are neither folded nor merged, so that they can be trained again."""
 
-    def __init__(self, source: Graph, outputs: Iterable[Value], frozen: Mapping[str, Array]) -> None:
+    def __init__(
+        self, source: Graph, outputs: Iterable[Value], evaluator: Evaluate, frozen: Mapping[str, Array]
+    ) -> None:
         self._made: dict[Hashable, Node] = {}
         self._restated: dict[Value, Value] = {}  # each Identity that only tells a type, to the value behind it
-        super().__init__(source, outputs, training=False, frozen=frozen)
+        super().__init__(source, outputs, False, evaluator, frozen)
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         if (results := super().rewrite(node)) is not node.outputs:

@@ -8,8 +8,8 @@ from builder._ir.array.random import draw_key
 from builder._ir.graph import Graph
 from builder._ir.lock import reads_weights
 from builder._ir.value import Value
-from builder._passes.fold import Folding
 from builder._runtime.feeds import Feeds, check_feeds
+from builder._runtime.folding import fold
 from builder._runtime.session import Session
 from verify._exports import Array
 
@@ -39,7 +39,7 @@ class Evaluator:
     def _session(self, values: Sequence[Value], training: bool) -> Session:
         key = (training, *(value._serial for value in values))
         if key not in self._sessions:
-            folded = Folding(self._graph, values, training)
+            folded = fold(self._graph, values, training=training)
             self._sessions[key] = Session(folded.graph, folded.outputs)
             if len(self._sessions) > _MOST_SESSIONS:
                 del self._sessions[next(iter(self._sessions))]

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import onnx
 from attrs import frozen
 
-from builder._cpu.tuning import Tuning
+from builder._cpu.tuning import tune
 from builder._ir.graph import Graph
 from builder._ir.value import Value
 from builder._ir.walk import Live
@@ -64,7 +64,7 @@ def profile(step: Step, state: State, feeds: Feeds, runs: int, threads: int | No
 def _with_updates_at_their_layers(step: Step) -> tuple[Graph, list[Value]]:
     """The tuned step, in which the nodes that update one weight alone have the origin of its first reader."""
     outputs = [step.loss, *step.probes, *step.metrics.values(), *step.after.values()]
-    copy = Tuning(step.graph, outputs, step.cotangents(outputs))
+    copy, _ = tune(step.graph, outputs, step.cotangents(outputs))
     live = Live(copy.outputs)
     readers = {x: node.origin for node in reversed(live.nodes) for x in node.operands if node.origin.phase == "forward"}
     sources: dict[Value, list[Value]] = {}

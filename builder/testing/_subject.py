@@ -11,8 +11,8 @@ from builder._autodiff.grad import grad
 from builder._ir.array.random import draw_key
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._passes.fold import Folding
 from builder._runtime.feeds import Feeds, check_feeds
+from builder._runtime.folding import fold
 from builder._runtime.session import Session
 from builder._util.errors import BuildError, FeedError, RunError
 from builder.testing._differences import Line
@@ -28,7 +28,7 @@ class Subject:
         self._graph, self._y, self._xs, self._training = y._graph, y, xs, training
         graph, rng = self._graph, np.random.default_rng(0)
         self._key = draw_key(rng)  # one for all runs, so that dropout layers keep their masks
-        folded = Folding(graph, [graph.read(y)], training)
+        folded = fold(graph, [graph.read(y)], training=training)
         live = Live(folded.outputs)
         _refuse_random(live)
         self.epsilon = _epsilon(live, xs)
@@ -78,7 +78,7 @@ class Subject:
     def _backward(self) -> Session:
         with self._graph.unlisted():
             gradients = grad(self._graph, self._y, self._xs, self._cotangent)
-        folded = Folding(self._graph, gradients, self._training)
+        folded = fold(self._graph, gradients, training=self._training)
         return Session(folded.graph, folded.outputs, threads=1)
 
     def _run_moved(self, session: Session, index: int, position: Position, moved: np.floating) -> list[Array] | None:

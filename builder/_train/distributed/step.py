@@ -9,7 +9,7 @@ from builder._autodiff.backward import backward
 from builder._autodiff.flow import Flow
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._passes.fold import Folding
+from builder._runtime.folding import fold
 from builder._train.data.mixing import Mixing
 from builder._train.data.rows import HOW_TO_STATE, Layout
 from builder._train.distributed.replicas import differing
@@ -92,7 +92,7 @@ class SharedStep:
 
 def check_rows_are_apart(figures: Sequence[Value], layout: Layout) -> None:
     """Refuses figures in which rows meet, unless the user has stated the rows. A batch norm in training is let pass."""
-    results = Folding(figures[0]._graph, figures, training=False).outputs
+    results = fold(figures[0]._graph, figures, training=False).outputs
     if not layout.stated and (node := Mixing.along(Live(results), layout.axes).meeting(results)):
         raise BuildError(
             f"{node} makes each row depend on the others, but a rank has only its own, so the result would not be that "

@@ -12,8 +12,8 @@ from builder._ir.graph import Graph
 from builder._ir.lock import reads_weights
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._passes.fold import Folding
 from builder._runtime.feeds import Feeds, check_feeds
+from builder._runtime.folding import fold
 from builder._runtime.session import Session
 from builder._train.data.arrays import Arrays
 from builder._train.data.batches import Batch
@@ -41,7 +41,7 @@ class Inference:
     def __init__(self, graph: Graph, values: Sequence[Value], others: Sequence[Value], load: Load) -> None:
         self._graph, self._load, self._count = graph, load, len(values)
         self._names = [value.name for value in (*values, *others)]
-        folded = Folding(graph, [*values, *others], training=False)
+        folded = fold(graph, [*values, *others], training=False)
         self._outputs = folded.outputs
         self._inputs = [leaf for leaf in Live(self._outputs).leaves if leaf._kind == "input"]
         self._keys = np.random.default_rng([graph.seed, 3])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from attrs import define
 
-from builder._cpu.tuning import Tuning
+from builder._cpu.tuning import tune
 from builder._ir.graph import Graph
 from builder._ir.value import Value
 from builder._runtime.feeds import Feeds, check_feeds
@@ -116,9 +116,9 @@ class Runner:
 
 def load_tuned(load: Load, graph: Graph, outputs: Sequence[Value], cotangents: set[Value]) -> tuple[Session, bool]:
     """The session, and whether it hopes for finite `cotangents`."""
-    tuned = Tuning(graph, outputs, cotangents)
+    tuned, assumes_finite_gradients = tune(graph, outputs, cotangents)
     try:
-        return load(tuned.graph, tuned.outputs, tuned=True), tuned.assumes_finite_gradients
+        return load(tuned.graph, tuned.outputs, tuned=True), assumes_finite_gradients
     except ConversionError:  # a model that is tied to an old opset may lack the ops of the tuned forms
         return load(graph, outputs), False
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from builder._autodiff.backward import backward
-from builder._cpu.lowering import Lowering
+from builder._cpu.lowering import lower
 from builder._ir.array import core
 from builder._ir.array.random import draw_key
 from builder._ir.graph import Graph
@@ -39,7 +39,7 @@ class Step:
         assigned = assignments(source, [loss, *metrics.values()], updates)
         stored = [source.stored[state] for state in assigned]
         needed = [loss, *metrics.values(), *assigned.values(), *stored, *groups]
-        copy = Lowering(source, needed, groups if for_cpu else ())
+        copy = lower(source, needed, groups if for_cpu else ())
         self.graph = copy.graph
         self.loss = copy[loss].reshape(()) if loss.shape != () else copy[loss]
         self.metrics = {name: copy[value] for name, value in metrics.items()}

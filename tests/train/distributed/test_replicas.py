@@ -4,7 +4,7 @@ import pytest
 
 from builder import Trainer, losses, nn, optim
 from builder._ir.walk import Live
-from builder._passes.fold import Folding
+from builder._runtime.folding import fold
 from builder._train.data.rows import Layout
 from builder._train.distributed.replicas import differing
 from builder._train.distributed.step import SharedStep
@@ -13,7 +13,7 @@ ROWS = Layout({"x": 0, "label": 0})
 
 
 def differs(value):
-    (value,) = Folding(value._graph, [value], training=True).outputs
+    (value,) = fold(value._graph, [value], training=True).outputs
     return value in differing(Live([value]))
 
 
