@@ -141,7 +141,7 @@ class Builder:
                     f"{new._type}. Give it the state's dtype and shape, with .astype or .reshape."
                 )
             branches.assign(graph, state, shapes.reshape_like(new, state))
-            graph.journal.put(graph.assigned_by_user, state, None)
+            graph.journal.put(graph.assignments.by_user, state, None)
 
     @reads_weights
     def get_weights(self) -> dict[str, Array]:
@@ -185,7 +185,7 @@ class Builder:
 
     def where(self, condition: Operand, x: Operand, y: Operand) -> Value:
         """NumPy's where: a choice for each element. Unlike `if_`, it computes both sides."""
-        self._graph.check_not_constant_comparison(condition)
+        self._graph.habits.check_bool_operand(condition)
         with self._graph.journal:
             return elementwise.where(lift(self._graph, condition), x, y)
 

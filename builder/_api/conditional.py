@@ -87,7 +87,7 @@ class Conditional:
         self._check_next_block()
         self._stage = "open"
         for state in self._assigned():
-            graph.undecided.pop(state, None)
+            graph.assignments.undecided.pop(state, None)
         try:
             with graph.journal:
                 block = self._open(test)
@@ -161,7 +161,7 @@ class Conditional:
             self._finish()
             return
         for state in self._assigned():
-            self._graph.journal.put(self._graph.undecided, state, self._origin)
+            self._graph.journal.put(self._graph.assignments.undecided, state, self._origin)
         self._stage = "waiting"
 
     def _finish(self) -> None:

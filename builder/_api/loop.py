@@ -124,7 +124,9 @@ class Loop:
         # A loop that only assigns state has nothing to yield.
         if not self._yielded and (self.carried or self._conditional or not body.assigned):
             self._fail("the body has no yield_. End it with loop.yield_(...)")
-        if unfinished := [graph.undecided[state] for state in body.states if state in graph.undecided]:
+        if unfinished := [
+            graph.assignments.undecided[state] for state in body.states if state in graph.assignments.undecided
+        ]:
             self._fail(f"the conditional at {unfinished[0]} has no else_. Add it inside the loop")
         assert body.origin
         with graph.deriving(body.origin):

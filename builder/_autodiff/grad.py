@@ -25,7 +25,7 @@ def grad(graph: Graph, y: Value, xs: Sequence[Value], cotangent: Any) -> list[Va
             )
     with graph.journal, graph.marking("backward"):
         y = graph.read(y)
-        xs = [graph.stored[x] if x._kind == "state" else graph.read(x) for x in xs]
+        xs = [graph.assignments.stored[x] if x._kind == "state" else graph.read(x) for x in xs]
         _check_open_loops(graph, y, xs)
         _check_reached(graph, y, xs)
         return gradients(graph, [(y, _cotangent(y, cotangent))], xs)

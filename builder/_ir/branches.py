@@ -64,25 +64,25 @@ def merge(a: Type, b: Type) -> Type:
 
 
 def current_state(graph: Graph, state: Value, frame: Frame) -> Value:
-    if state in graph.undecided:
+    if state in graph.assignments.undecided:
         raise BuildError(
             f"{graph.origin()}: the state {state.name!r} is assigned in the conditional at "
-            f"{graph.undecided[state]}, which has no else_ yet. Add `with cond.else_():` before this line. "
+            f"{graph.assignments.undecided[state]}, which has no else_ yet. Add `with cond.else_():` before this line. "
             "To read the state in the test of an elif_, pass the test as a lambda."
         )
-    value = graph.stored[state]
+    value = graph.assignments.stored[state]
     for scope in frame.chain:
         if isinstance(scope, Body) and state not in scope.states:
             # The body may assign the state after this read, so it is carried from trip to trip.
             scope.states[state] = graph.formal(scope, state.name, state._type)
             scope.initial[scope.states[state]] = value
-            graph.state_of[scope.states[state]] = state
+            graph.assignments.state_of[scope.states[state]] = state
         value = scope.assigned.get(state, scope.states[state] if isinstance(scope, Body) else value)
     return value
 
 
 def set_state(graph: Graph, state: Value, value: Value) -> None:
-    graph.state_of[value] = state
+    graph.assignments.state_of[value] = state
     graph.journal.put(graph.frame.assigned, state, value)
 
 

@@ -97,7 +97,7 @@ class SizeComparison:
 
     def __bool__(self) -> bool:
         if called_by_user():
-            self._source._graph.note_unknown_size("Python compared a symbolic size")
+            self._source._graph.habits.note_unknown_size("Python compared a symbolic size")
         return self._truth
 
     def __getattr__(self, name: str) -> Any:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from builder._ir import branches
+from builder._ir.array.habits import Habits
+from builder._ir.assignments import Assignments
 from builder._ir.dim import Dim, SizeComparison
 from builder._ir.foreign import UNKNOWN
 from builder._ir.literals import lift_inputs
 from builder._ir.metadata import Metadata
-from builder._ir.node import Frame, Node, StatisticsUpdate
+from builder._ir.node import Frame, Node
 from builder._ir.value import Kind, Value
 from builder._ir.weights import Weights
 from builder._util.errors import BuildError
@@ -37,17 +39,12 @@ class Graph:
         self.root = self.frame = Frame()
         self.prefix = ""
         self.in_eval_mode = False
-        self.unknown_size: str | None = None  # where the user's Python last got a constant for a size of run time
-        self.maxima: set[Value] = set()  # results of `x.max(1)` and `x.min(1)`, which in PyTorch are pairs
+        self.habits = Habits(self.origin)
 
         self.inputs: dict[str, Value] = {}
         self.params: dict[str, Value] = {}
         self.states: dict[str, Value] = {}
-        self.stored: dict[Value, Value] = {}  # each state, to its value at the start of a step
-        self.state_of: dict[Value, Value] = {}  # each value that a state takes, to the state
-        self.undecided: dict[Value, Origin] = {}  # states assigned by a conditional that lacks its else
-        self.assigned_by_user: dict[Value, None] = {}  # an ordered set of states
-        self.statistics_updates: dict[StatisticsUpdate, None] = {}  # an ordered set
+        self.assignments = Assignments()
 
         self.weights = Weights(self.journal)
         self.metadata = Metadata()
@@ -126,8 +123,7 @@ class Graph:
         if array is not None:
             self.journal.put(self.weights.arrays, name, array)
         if kind == "state":
-            self.stored[value] = Value(self, name, type_, "stored")
-            self.state_of[self.stored[value]] = value
+            self.assignments.add_state(value)
         return value
 
     def register(self, value: Value) -> Value:
@@ -165,18 +161,6 @@ class Graph:
             raise BuildError(
                 f"{self.origin()}: {value.name!r}, made at {value._origin}, is gone: an exception rolled "
                 "back the block that it was made in. Make it again."
-            )
-
-    def note_unknown_size(self, event: str) -> None:
-        self.unknown_size = f"at {self.origin()} {event}"
-
-    def check_not_constant_comparison(self, operand: object) -> None:
-        """Refuses a Python bool that may be what Python made of a size that is known only at run time."""
-        if isinstance(operand, bool) and self.unknown_size:
-            raise BuildError(
-                f"{self.origin()}: an operand is Python's {operand}, which stays so for every size, and "
-                f"{self.unknown_size}. Compare sizes at run time, as in x.length(0) == 1, and write and, or, not as "
-                f"&, |, ~. If you mean a constant, give np.bool_({operand})."
             )
 
     def origin(self) -> Origin:

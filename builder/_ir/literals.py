@@ -132,7 +132,7 @@ def lift_inputs(graph: Graph, schema: Schema | None, inputs: Sequence[Any]) -> t
         inputs.pop()
     if schema and schema.op in _TAKES_COMPARISONS:
         for item in inputs[:1] if schema.op == "Where" else inputs:
-            graph.check_not_constant_comparison(item)
+            graph.habits.check_bool_operand(item)
     return tuple(
         None if item is None else lift(graph, item, None if is_typed(item) else _tied(schema, index, inputs))
         for index, item in enumerate(inputs)

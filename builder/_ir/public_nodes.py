@@ -74,7 +74,11 @@ def nodes(graph: Graph, outputs: Mapping[str, Value] | Sequence[Value] | Value) 
 def rewrite(graph: Graph, outputs: Mapping[str, Value], replace: Replace) -> dict[str, Value]:
     """The assignments to the states that `outputs` read move to the copy, which is the model from then on."""
     outputs = read_named(graph, outputs, "outputs")
-    read = {graph.state_of[value] for value in Live(outputs.values()).values if value in graph.state_of}
+    read = {
+        graph.assignments.state_of[value]
+        for value in Live(outputs.values()).values
+        if value in graph.assignments.state_of
+    }
     assigned = {state: value for state, value in graph.root.assigned.items() if state in read}
     with graph.journal:
         copy = _Rewrite(graph, Live([*outputs.values(), *assigned.values()], rules=True), replace)

@@ -65,7 +65,7 @@ class Replay:
 
     def _keep_states(self, pairs: Iterable[tuple[Value, Value]]) -> None:
         """Within one graph, the copy of a state's value is a value of that state too."""
-        state_of = self.graph.state_of
+        state_of = self.graph.assignments.state_of
         state_of.update({new: state_of[old] for old, new in pairs if old in state_of})
 
     def _copy_nodes(self, *frames: Frame) -> None:

@@ -22,14 +22,16 @@ def mark_update(result: Value, states: Sequence[Value]) -> None:
     graph, node = result._graph, result._node
     assert node
     node.update = StatisticsUpdate(tuple(states))
-    graph.journal.put(graph.statistics_updates, node.update, None)
+    graph.journal.put(graph.assignments.statistics_updates, node.update, None)
 
 
 def live_up_to_statistics(graph: Graph, outputs: Iterable[Value], within: Frame | None = None) -> Live:
     """What `outputs` read, without what they read only through running statistics."""
-    tracked = {state for update in graph.statistics_updates for state in update.states}
+    tracked = {state for update in graph.assignments.statistics_updates for state in update.states}
     readers = [value for value in outputs if value._origin.phase != "update"]
-    return Live(readers, within=within, ends={value for value, state in graph.state_of.items() if state in tracked})
+    return Live(
+        readers, within=within, ends={value for value, state in graph.assignments.state_of.items() if state in tracked}
+    )
 
 
 def updates_in(live: Live) -> set[StatisticsUpdate]:
@@ -41,7 +43,7 @@ def after_step(graph: Graph, state: Value, all_updates: bool) -> Value:
     with graph.unlisted():
         with graph.marking("update"):
             value = graph.assume(state, state._type)
-        for update in graph.statistics_updates if all_updates else ():
+        for update in graph.assignments.statistics_updates if all_updates else ():
             if any(state is updated for updated in update.states):
                 value = graph.assume(value, state._type)
                 assert value._node

@@ -47,7 +47,7 @@ def _pair_in_pytorch(method: Callable[Concatenate[Value, P], Value]) -> Callable
     def marking(value: Value, /, *args: P.args, **kwargs: P.kwargs) -> Value:
         result = method(value, *args, **kwargs)
         if args and isinstance(args[0], int) and not kwargs and called_by_user():
-            value._graph.maxima.add(result)
+            value._graph.habits.max_results.add(result)
         return result
 
     return marking
@@ -122,7 +122,7 @@ class Value:
             return None
         sizes = tuple(None if isinstance(dim, Dim) and dim._size.anonymous else dim for dim in core.dims(self))
         if any(size is None for size in sizes) and called_by_user():
-            self._graph.note_unknown_size(".shape gave None for a size that has no name")
+            self._graph.habits.note_unknown_size(".shape gave None for a size that has no name")
         return sizes
 
     @property

@@ -15,8 +15,10 @@ class WithoutUnreadUpdates(Copy):
 
     def __init__(self, source: Graph, outputs: Iterable[Value], opset: int, *, rules: bool = False) -> None:
         outputs = list(outputs)
-        self._state_of = source.state_of
-        self._read = updates_in(live_up_to_statistics(source, outputs)) if source.statistics_updates else set()
+        self._state_of = source.assignments.state_of
+        self._read = (
+            updates_in(live_up_to_statistics(source, outputs)) if source.assignments.statistics_updates else set()
+        )
         super().__init__(source, outputs, opset, rules=rules)
 
     def copy(self, node: Node, outputs: list[Value]) -> Sequence[Value]:

@@ -19,7 +19,7 @@ def binary(symbol: str, a: Any, b: Any) -> Value:
     graph = core.graph_of(a, b)
     dtype = (a if isinstance(a, Value) else b).dtype
     if symbol not in ("==", "!="):
-        graph.check_not_constant_comparison(b if isinstance(a, Value) else a)
+        graph.habits.check_bool_operand(b if isinstance(a, Value) else a)
     with graph.journal:
         if symbol in ("*", "/") and dtype == "float16" and any(map(_may_exceed_float16, (a, b))):
             return binary(symbol, *(x.astype(FLOAT32) if isinstance(x, Value) else x for x in (a, b))).astype(dtype)

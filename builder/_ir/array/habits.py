@@ -2,12 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
 from builder._ir.value import Value
 from builder._util.errors import BuildError
+from builder._util.origin import Origin
+
+
+class Habits:
+    """What a graph remembers of the user's earlier calls, to recognize such a mistake in a later one."""
+
+    def __init__(self, origin: Callable[[], Origin]) -> None:
+        self._origin = origin
+        self._unknown_size: str | None = None  # where the user's Python last got a constant for a run-time size
+        self.max_results: set[Value] = set()  # of `x.max(1)` and `x.min(1)`, which in PyTorch are pairs
+
+    def note_unknown_size(self, event: str) -> None:
+        self._unknown_size = f"at {self._origin()} {event}"
+
+    def check_bool_operand(self, operand: object) -> None:
+        """Refuses a Python bool that may come from comparing a size that is known only at run time."""
+        if isinstance(operand, bool) and self._unknown_size:
+            raise BuildError(
+                f"{self._origin()}: an operand is Python's {operand}, which stays so for every size, and "
+                f"{self._unknown_size}. Compare sizes at run time, as in x.length(0) == 1, and write and, or, not as "
+                f"&, |, ~. If you mean a constant, give np.bool_({operand})."
+            )
 
 
 def check_flatten(x: Value) -> None:
@@ -36,7 +58,7 @@ def check_transpose(x: Value, axes: Sequence[Any]) -> None:
 
 def check_index(x: Value, key: object) -> None:
     """PyTorch's `x.max(1)` is a pair, whose items are not the first two rows."""
-    if isinstance(key, int) and key in (0, 1, -1) and x in x._graph.maxima:
+    if isinstance(key, int) and key in (0, 1, -1) and x in x._graph.habits.max_results:
         raise BuildError(
             f"{x._graph.origin()}: .max and .min give only the values, as in NumPy, and not PyTorch's pair of values "
             f"and indices. Use {x.name!r} as it is, and .argmax or .argmin for the indices. "

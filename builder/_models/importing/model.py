@@ -124,7 +124,7 @@ class _ModelReader(Reader):
             constant = graph.constant(array, name)
             return graph.register(constant) if self.tuning else constant
         if role is Role.STATISTIC and self.tuning:
-            return graph.stored[graph.declare(name, type_, "state", array)]
+            return graph.assignments.stored[graph.declare(name, type_, "state", array)]
         return graph.declare(name, type_, "param", array)
 
     @property

@@ -12,12 +12,16 @@ from builder.nn._regularizers import BatchNorm, Dropout
 def _batch_norm(node: Node) -> Sequence[Value]:
     x, scale, bias, *statistics = node.operands
     graph = x._graph
-    if any(value not in graph.state_of for value in statistics) or node.attr("spatial") == 0 or len(node.outputs) > 3:
+    if (
+        any(value not in graph.assignments.state_of for value in statistics)
+        or node.attr("spatial") == 0
+        or len(node.outputs) > 3
+    ):
         raise BuildError(
             f"{node} cannot switch modes: it needs a stored mean and variance for each channel. "
             "Import the model without switch_modes."
         )
-    states = [graph.state_of[value] for value in statistics]
+    states = [graph.assignments.state_of[value] for value in statistics]
     layer = BatchNorm(eps=node.attr("epsilon"), momentum=1 - node.attr("momentum"))
     return [layer._apply(x, scale, bias, *states), *map(graph.read, states)]
 

@@ -37,7 +37,7 @@ class Step:
         self._source = source
         groups, chosen = select_params(source, params, recipe.optimizer)
         assigned = assignments(source, [loss, *metrics.values()], updates)
-        stored = [source.stored[state] for state in assigned]
+        stored = [source.assignments.stored[state] for state in assigned]
         needed = [loss, *metrics.values(), *assigned.values(), *stored, *groups]
         copy = lower(source, needed, groups if for_cpu else ())
         self.graph = copy.graph

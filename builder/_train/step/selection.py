@@ -115,18 +115,18 @@ def _imported_roles(graph: Graph) -> dict[Value, str]:
 def assignments(graph: Graph, results: Sequence[Value], updates: Selection | None) -> dict[Value, Value]:
     """Each state that a step with these `results` assigns, with its value after the step."""
     live = live_up_to_statistics(graph, results)
-    read = {graph.state_of[value] for value in live.values if value in graph.state_of}
+    read = {graph.assignments.state_of[value] for value in live.values if value in graph.assignments.state_of}
     updated = {state for update in updates_in(live) for state in update.states}
     named = set(chain.from_iterable(select(graph, () if updates is None else updates, graph.states, "state").values()))
     assigned, idle = {}, []
     for state in graph.states.values():
-        if graph.read(state) is graph.stored[state]:
+        if graph.read(state) is graph.assignments.stored[state]:
             continue
-        if state in updated or (state in read and state in graph.assigned_by_user):
+        if state in updated or (state in read and state in graph.assignments.by_user):
             assigned[state] = after_step(graph, state, all_updates=False)
         elif state in named:
             assigned[state] = after_step(graph, state, all_updates=True)
-        elif state in graph.assigned_by_user:
+        elif state in graph.assignments.by_user:
             idle.append(state.name)
     if idle:
         warn(
