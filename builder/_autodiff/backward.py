@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from attrs import evolve
 
+from builder._autodiff.cotangent import Cotangent, align
 from builder._autodiff.custom import apply_rule
-from builder._autodiff.flow import Flow, align
 from builder._autodiff.loop import through_loop
 from builder._ir.array import core
 from builder._ir.branches import filler, join
@@ -24,15 +24,15 @@ from builder._ops.versions import Unsupported, step_towards
 from builder._util.errors import MissingGradientError
 from verify._exports import is_float
 
-Flows = dict[Value, Flow]
+Cotangents = dict[Value, Cotangent]
 
 
-def backward(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value], since: int = 0) -> Flows:
+def backward(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value], since: int = 0) -> Cotangents:
     """The cotangents of those `xs` that the seeds, pairs of a value and its cotangent, reach."""
     ys = [y for y, _ in seeds]
     walk = _Walk(graph, Live(ys, since, rules=True), xs, ys)
     with graph.marking("backward"):
-        return walk.run([(y, Flow(cotangent)) for y, cotangent in seeds], *graph.frame.chain)
+        return walk.run([(y, Cotangent(cotangent)) for y, cotangent in seeds], *graph.frame.chain)
 
 
 def _sources(value: Value) -> Sequence[Value]:
@@ -57,19 +57,19 @@ class _Walk:
         self._active = reachable(xs, edges) & reachable(ys, ((value, source) for source, value in edges))
         self._passing = {value for source, value in edges if source in self._active}
 
-    def run(self, seeds: Sequence[tuple[Value, Flow]], *frames: Frame) -> Flows:
-        flows: Flows = {}
+    def run(self, seeds: Sequence[tuple[Value, Cotangent]], *frames: Frame) -> Cotangents:
+        flows: Cotangents = {}
         for y, flow in seeds:
             self.send(flows, y, flow)
         self.pull(flows, *frames)
         return {x: flows[x] for x in self._xs if x in flows}
 
-    def send(self, flows: Flows, value: Value, flow: Flow) -> None:
+    def send(self, flows: Cotangents, value: Value, flow: Cotangent) -> None:
         if value in self._active:
             flow = evolve(flow, value=core.shaped_like(widened(flow.value), value))
             flows[value] = flows[value] + flow if value in flows else flow
 
-    def pull(self, flows: Flows, *frames: Frame) -> None:
+    def pull(self, flows: Cotangents, *frames: Frame) -> None:
         for node in reversed(self._live.nodes_in(*frames)):
             arrived = {y: flows[y] for y in node.outputs if y in flows and y in self._passing}
             if not arrived:
@@ -82,16 +82,16 @@ class _Walk:
             except Unsupported as error:
                 raise MissingGradientError(f"{node} has no gradient. {error}") from None
 
-    def _through(self, node: Node, arrived: Flows) -> list[tuple[Value, Flow]]:
+    def _through(self, node: Node, arrived: Cotangents) -> list[tuple[Value, Cotangent]]:
         aligned = align(list(arrived.values()))
         cotangents, reached = {y: flow.value for y, flow in zip(arrived, aligned, strict=True)}, aligned[0].reached
         if node.body:
             pulled = through_loop(node.body, cotangents, self._active, self._pull_trip)
             return [(x, flow.only_if(reached)) for x, flow in pulled]
         gradients = apply_rule(node, node.rule, cotangents) if node.rule else self._differentiate(node, cotangents)
-        return [(x, Flow(g, reached, clean=False)) for x, g in gradients]
+        return [(x, Cotangent(g, reached, is_masked=False)) for x, g in gradients]
 
-    def _pull_trip(self, seeds: Sequence[tuple[Value, Flow]], xs: Sequence[Value]) -> Flows:
+    def _pull_trip(self, seeds: Sequence[tuple[Value, Cotangent]], xs: Sequence[Value]) -> Cotangents:
         ys, body = [y for y, _ in seeds], self._graph.frame
         return _Walk(self._graph, Live(ys, within=body, rules=True), xs, ys, set(xs)).run(seeds, body)
 
@@ -127,9 +127,9 @@ class _Walk:
             return None
         sources = {graph.read(x): x for x in wanted}
         seeds = [(results[y._index], g) for y, g in cotangents.items()]
-        return [(sources[x], flow.settled()) for x, flow in backward(graph, seeds, list(sources), since).items()]
+        return [(sources[x], flow.masked()) for x, flow in backward(graph, seeds, list(sources), since).items()]
 
-    def _through_if(self, node: Node, arrived: Flows) -> list[tuple[Value, Flow]]:
+    def _through_if(self, node: Node, arrived: Cotangents) -> list[tuple[Value, Cotangent]]:
         """An If on the same condition, whose branches are the backward passes of the forward ones."""
         graph = self._graph
         mirrors = [graph.new_frame(mirrors=branch) for branch in node.branches]
@@ -142,23 +142,25 @@ class _Walk:
         for position, (mirror, side) in enumerate(zip(mirrors, sides, strict=True)):
             with graph.inside(mirror):
                 gradients = [side[x].value if x in side else zeros_like(x) for x in captures]
-                gradients += [_lean(side[x]) if x in side else filler(graph, widened(x)) for x in weights]
+                gradients += [_unmasked(side[x]) if x in side else filler(graph, widened(x)) for x in weights]
                 mirror.outputs = gradients + [self._as_value(pair[position]) for pair in flags]
         results = join(graph, node.x, *mirrors)
-        lean = dict(zip(weights, results[len(captures) :], strict=False))
+        unmasked = dict(zip(weights, results[len(captures) :], strict=False))
         joined = dict(zip(map(_key, flags), results[len(captures) + len(weights) :], strict=True))
         pulled = []
         for x, pair, gradient in zip(captures, sent, results, strict=False):
             reached = joined.get(_key(pair), pair[0])
-            clean = all(side[x].clean or side[x].reached is None for side in sides if x in side)
-            pulled.append((x, Flow(gradient, None if isinstance(reached, bool) else reached, clean, lean.get(x))))
+            is_masked = all(side[x].is_masked or side[x].reached is None for side in sides if x in side)
+            pulled.append(
+                (x, Cotangent(gradient, None if isinstance(reached, bool) else reached, is_masked, unmasked.get(x)))
+            )
         return pulled
 
-    def _through_branch(self, mirror: Frame, arrived: Flows) -> Flows:
+    def _through_branch(self, mirror: Frame, arrived: Cotangents) -> Cotangents:
         """The cotangents that one branch sends to the outer values that it captures."""
         branch = mirror.mirrors
         assert branch
-        flows: Flows = {}
+        flows: Cotangents = {}
         with self._graph.inside(mirror):
             for y, flow in arrived.items():
                 self.send(flows, branch.outputs[y._index], flow)
@@ -169,12 +171,12 @@ class _Walk:
         return self._graph.constant(np.array(flag)) if isinstance(flag, bool) else flag
 
 
-def _flag(flow: Flow) -> Value | bool:
+def _flag(flow: Cotangent) -> Value | bool:
     return True if flow.reached is None else flow.reached
 
 
-def _lean(flow: Flow) -> Value:
-    return flow.value if flow.lean is None else flow.lean
+def _unmasked(flow: Cotangent) -> Value:
+    return flow.value if flow.unmasked is None else flow.unmasked
 
 
 def _key(pair: tuple[Value | bool, ...]) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ def grad(graph: Graph, y: Value, xs: Sequence[Value], cotangent: Any) -> list[Va
 def gradients(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value]) -> list[Value]:
     flows = backward(graph, seeds, xs, since=min((x._serial for x in xs), default=0))
     with graph.marking("backward"):
-        return [cast(flows[x].settled() if x in flows else zeros_like(x), x.dtype) for x in xs]
+        return [cast(flows[x].masked() if x in flows else zeros_like(x), x.dtype) for x in xs]
 
 
 def _check_open_loops(graph: Graph, y: Value, xs: Sequence[Value]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from builder._autodiff.flow import Flow
+from builder._autodiff.cotangent import Cotangent
 from builder._autodiff.tape import Trip, tape
 from builder._ir import loops
 from builder._ir.array import core, shapes
@@ -20,12 +20,12 @@ from builder._ops.families.gather import scatter_along
 from builder._ops.versions import Unsupported
 
 # The flows that seeds, in the open frame, send to some values.
-Pull = Callable[[Sequence[tuple[Value, Flow]], Sequence[Value]], Mapping[Value, Flow]]
+Pull = Callable[[Sequence[tuple[Value, Cotangent]], Sequence[Value]], Mapping[Value, Cotangent]]
 
 
 def through_loop(
     body: Body, cotangents: Mapping[Value, Value], active: Collection[Value], pull: Pull
-) -> list[tuple[Value, Flow]]:
+) -> list[tuple[Value, Cotangent]]:
     """What the cotangents of a loop's outputs send to the outer values that are `active`."""
     given = {y._index: g for y, g in cotangents.items()}
     carried = [value for value in body.initial if value in active]
@@ -59,7 +59,7 @@ class _Backward:
         last = self._trips - 1
         with graph.inside(body):
             self._index = last - body.index
-            seeds |= {at: Flow(core.op("Gather", g, self._index)) for at, g in given.items() if at not in seeds}
+            seeds |= {at: Cotangent(core.op("Gather", g, self._index)) for at, g in given.items() if at not in seeds}
             self._trip = trip = Trip(forward, [forward.outputs[at] for at in seeds], self._index)
             outer = [forward.sources.get(x, x) for x in trip.live.leaves if x in active and x not in forward.initial]
             self._captures = {trip[x]: x for x in outer}
@@ -72,7 +72,7 @@ class _Backward:
         sure = {x for x, flow in self._outgoing.items() if flow.reached is None}
         self.missed = {x for x in carried if x not in flagged and x not in sure}
 
-    def close(self) -> list[tuple[Value, Flow]]:
+    def close(self) -> list[tuple[Value, Cotangent]]:
         passed = [(self._forward.initial[x], self._pass_back(x, flow)) for x, flow in self._incoming.items()]
         summed = [
             (x, self._accumulate(x, self._flows[read])) for read, x in self._captures.items() if read in self._flows
@@ -80,16 +80,16 @@ class _Backward:
         gathers = [node for node in self._gathers if node.y in self._flows]
         flags = [self._flag(self._flows[node.y]) for node in gathers]
         with self._graph.inside(self._body):
-            collected = [value for node in gathers for value in (self._flows[node.y].settled(), node.operands[1])]
+            collected = [value for node in gathers for value in (self._flows[node.y].masked(), node.operands[1])]
         needed = Live([*self._nexts.values(), *collected], within=self._body)
         if any(value in needed.values for value in self._trip.lost):
             raise Unsupported("Its body reads a sequence that it carries. Only append to one, or carry a tensor.")
         results, stacks = loops.close(self._body, self._nexts, collected, self._trips)
         finals: dict[Value | None, Value] = dict(zip(self._nexts, results, strict=True))
-        pulled = [(x, Flow(finals[g], finals.get(flag))) for x, (g, flag) in passed]
-        pulled += [(x, Flow(finals[g], finals.get(flag, self._any_trip))) for x, (g, flag) in summed]
+        pulled = [(x, Cotangent(finals[g], finals.get(flag))) for x, (g, flag) in passed]
+        pulled += [(x, Cotangent(finals[g], finals.get(flag, self._any_trip))) for x, (g, flag) in summed]
         for node, flag, rows, indices in zip(gathers, flags, stacks[::2], stacks[1::2], strict=True):
-            flow = Flow(self._scatter(node, rows, indices), finals.get(flag, self._any_trip))
+            flow = Cotangent(self._scatter(node, rows, indices), finals.get(flag, self._any_trip))
             pulled.append((self._captures[node.x], flow))
         return pulled
 
@@ -104,32 +104,32 @@ class _Backward:
         trips = core.length(forward.owner.x if forward.sources else tape(forward.index, self._steady), 0)
         return trips, trips > 0
 
-    def _carry_cotangent(self, x: Value, given: Value | None, flagged: bool) -> Flow:
+    def _carry_cotangent(self, x: Value, given: Value | None, flagged: bool) -> Cotangent:
         assert self._forward.owner
         first = zeros_like(self._forward.owner.outputs[self._forward.position[x]]) if given is None else given
         arrived = self._graph.constant(np.array(given is not None))
         cotangent = loops.carry(self._body, self._graph.read(first), self._steady.outside(cotangent_type(x._type)))
-        return Flow(cotangent, loops.carry(self._body, arrived) if flagged else None)
+        return Cotangent(cotangent, loops.carry(self._body, arrived) if flagged else None)
 
-    def _pass_back(self, x: Value, incoming: Flow) -> tuple[Value, Value | None]:
+    def _pass_back(self, x: Value, incoming: Cotangent) -> tuple[Value, Value | None]:
         """Gives the earlier trip its cotangent of `x`."""
         flow = self._outgoing.get(x)
         with self._graph.inside(self._body):
             if flow is None:
                 steady = self._steady.holds(x._type.shape) and not x._type.containers
-                flow = Flow(zeros_like(incoming.value if steady else self._trip[x]), self._truth(False))
-            self._nexts[incoming.value] = flow.settled()
+                flow = Cotangent(zeros_like(incoming.value if steady else self._trip[x]), self._truth(False))
+            self._nexts[incoming.value] = flow.masked()
         if incoming.reached is not None:
             self._nexts[incoming.reached] = self._truth(True) if flow.reached is None else flow.reached
         return incoming.value, incoming.reached
 
-    def _accumulate(self, x: Value, flow: Flow) -> tuple[Value, Value | None]:
+    def _accumulate(self, x: Value, flow: Cotangent) -> tuple[Value, Value | None]:
         total = loops.carry(self._body, zeros_like(x), cotangent_type(x._type))
         with self._graph.inside(self._body):
-            self._nexts[total] = add(total, flow.settled())
+            self._nexts[total] = add(total, flow.masked())
         return total, self._flag(flow)
 
-    def _flag(self, flow: Flow) -> Value | None:
+    def _flag(self, flow: Cotangent) -> Value | None:
         """The carried value that tells whether the flow arrived in any trip."""
         if flow.reached is not None and flow.reached not in self._flags:
             ever = self._flags[flow.reached] = loops.carry(self._body, self._truth(False))

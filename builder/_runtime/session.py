@@ -102,7 +102,7 @@ class Session:
         *,
         tuned: bool = False,
     ) -> None:
-        written = _write(graph, {output_name(index): value for index, value in enumerate(outputs)})
+        written = write_for_session(graph, {output_name(index): value for index, value in enumerate(outputs)})
         self.inputs = [value for value in written.inputs if value._kind == "input"]
         self.weights = [value.name for value in written.inputs if value._kind != "input"]
         self._nodes = written.nodes
@@ -155,7 +155,7 @@ def explained(action: str, error: Exception, nodes: Mapping[str, Node]) -> Excep
     return RunError(f"onnxruntime could not {action} {node}: {reason}")
 
 
-def _write(graph: Graph, outputs: Mapping[str, Value]) -> Writer:
+def write_for_session(graph: Graph, outputs: Mapping[str, Value]) -> Writer:
     """At the opset of our own rules, where they take their best form, or else at the builder's."""
     with suppress(ConversionError):
         return write(graph, outputs, min(max(graph.opset, BASE_OPSET), _NEWEST_LOADABLE), {})

@@ -19,7 +19,7 @@ from builder._onnx.header import all_nodes
 from builder._onnx.writer import Writer
 from builder._ops import traits
 from builder._runtime.feeds import Feeds, check_feeds
-from builder._runtime.session import _write, explained, open_session, output_name, session_options
+from builder._runtime.session import explained, open_session, output_name, session_options, write_for_session
 from builder._train.state import State
 from builder._train.step.graph import Step
 from builder._util.errors import RunError
@@ -48,7 +48,7 @@ class Profile:
 def profile(step: Step, state: State, feeds: Feeds, runs: int, threads: int | None, providers: Any) -> Profile:
     """In a session of its own, whose results are dropped."""
     graph, outputs = _with_updates_at_their_layers(step)
-    written = _write(graph, {output_name(index): value for index, value in enumerate(outputs)})
+    written = write_for_session(graph, {output_name(index): value for index, value in enumerate(outputs)})
     arrays = check_feeds(feeds, state.graph.inputs, [value for value in written.inputs if value._kind == "input"])
     arrays |= {value.name: state[value.name] for value in written.inputs if value._kind != "input"}
     events, optimized = _record(written, arrays, 1 + runs, threads, providers)

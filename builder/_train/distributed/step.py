@@ -6,7 +6,7 @@ import numpy as np
 from attrs import evolve
 
 from builder._autodiff.backward import backward
-from builder._autodiff.flow import Flow
+from builder._autodiff.cotangent import Cotangent
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._runtime.folding import fold
@@ -54,7 +54,7 @@ class SharedStep:
         self.totals = totals.needed_by(self.results)
         self.early = totals.needed_by(self.gradients.values())
 
-    def _flows(self, step: Step, totals: Totals, loss: Value) -> dict[Value, Flow]:
+    def _flows(self, step: Step, totals: Totals, loss: Value) -> dict[Value, Cotangent]:
         """By the chain rule: the loss's gradient for each joint total goes back through each rank's part of it."""
         graph, weights = self._graph, list(step.trained)
         through = [total for total in totals.needed_by([loss]) if total.local in totals.trained]
@@ -62,7 +62,7 @@ class SharedStep:
         seeds = []
         for total in through:
             if total.joint in direct:
-                cotangent = direct[total.joint].settled()
+                cotangent = direct[total.joint].masked()
                 part = cotangent * self.share.astype(cotangent.dtype) if total.how == "mean" else cotangent
                 seeds.append((total.local, part))
         local = backward(graph, seeds, weights)
@@ -80,9 +80,9 @@ class SharedStep:
             parts = [evolve(direct[weight], value=direct[weight].value.astype(dtype))] if weight in direct else []
             if weight in local:
                 summed = self._fed(f"<gradient {len(self.gradients)}>", Type(dtype, weight._type.shape))
-                self.gradients[summed] = local[weight].settled().astype(dtype)
+                self.gradients[summed] = local[weight].masked().astype(dtype)
                 reached = local[weight].reached
-                parts.append(Flow(summed, None if reached is None else totals.add(reached).joint))
+                parts.append(Cotangent(summed, None if reached is None else totals.add(reached).joint))
             flows[weight] = sum(parts[1:], parts[0])
         return flows
 

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from attrs import evolve
 
-from builder._autodiff.flow import Flow
+from builder._autodiff.cotangent import Cotangent
 from builder._ir.array import core
 from builder._ir.value import Value
 from builder._runtime.buffers import Region, Span
@@ -67,7 +67,7 @@ class PackedStep:
         small = all(w.size <= _SMALL and step.flows[w].reached is None for w in (a, b))
         return small and a.dtype == b.dtype and step.trained[a] is step.trained[b]
 
-    def _blocks(self, weights: Sequence[Value]) -> dict[Value, Flow]:
+    def _blocks(self, weights: Sequence[Value]) -> dict[Value, Cotangent]:
         first, flow = weights[0], self._step.flows[weights[0]]
         if len(weights) > 1:
             gradients = [core.op("Concat", *(self._step.flows[weight].value.ravel() for weight in weights), axis=0)]
@@ -77,11 +77,13 @@ class PackedStep:
         else:
             return {first: flow}
         return {
-            Value(first._graph, f"<block {index} of {first.name}>", Type(first.dtype, g._type.shape), "stored"): Flow(g)
+            Value(
+                first._graph, f"<block {index} of {first.name}>", Type(first.dtype, g._type.shape), "stored"
+            ): Cotangent(g)
             for index, g in enumerate(gradients)
         }
 
-    def _banks(self, flows: dict[Value, Flow]) -> dict[Value, list[str]]:
+    def _banks(self, flows: dict[Value, Cotangent]) -> dict[Value, list[str]]:
         """An idle weight is not even copied: its outputs are its spare copy, and its bank keeps its side."""
         update, banks = self._update, dict[Value, list[str]]()
         for weight, flow in flows.items():
@@ -90,7 +92,7 @@ class PackedStep:
                 banks.setdefault(flow.reached, []).extend(names)
                 for name in names:
                     update.idle[name] = Value(weight._graph, f"<spare {name}>", update.before[name]._type, "stored")
-                flows[weight] = flow if flow.lean is None else evolve(flow, value=flow.lean)
+                flows[weight] = flow if flow.unmasked is None else evolve(flow, value=flow.unmasked)
         return banks
 
     def _regions(self, weights: Sequence[Value], blocks: Sequence[Value]) -> Iterator[Region]:

@@ -8,7 +8,7 @@ from numbers import Real
 import numpy as np
 from attrs import evolve, frozen
 
-from builder._autodiff.flow import Flow
+from builder._autodiff.cotangent import Cotangent
 from builder._ir.array import core
 from builder._ir.array.elementwise import where
 from builder._ir.branches import branch
@@ -61,7 +61,7 @@ def slot(weight: str, kind: str) -> str:
 class Update:
     """Declares the optimizer's state for the weights of `flows`."""
 
-    def __init__(self, recipe: Recipe, groups: Mapping[Value, Group], flows: Mapping[Value, Flow]) -> None:
+    def __init__(self, recipe: Recipe, groups: Mapping[Value, Group], flows: Mapping[Value, Cotangent]) -> None:
         self.recipe, self._groups = recipe, groups
         self._graph = core.graph_of(*flows)
         self.before: Named = {}
@@ -98,7 +98,7 @@ class Update:
         self.before[name] = Value(self._graph, name, Type(dtype, shape), "stored")
         return self.before[name]
 
-    def apply(self, flows: Mapping[Value, Flow]) -> Updated:
+    def apply(self, flows: Mapping[Value, Cotangent]) -> Updated:
         flows = {w: evolve(flow, value=flow.value.astype(at_least_float32(w.dtype))) for w, flow in flows.items()}
         after = self._accumulate(flows) if self.recipe.accumulate > 1 else self._descend(flows)
         norm = [after.pop(_NORM)] if _NORM in after else []
@@ -106,19 +106,19 @@ class Update:
         after = {name: core.shaped_like(value, self.before[name]) for name, value in (self._rates | after).items()}
         return Updated(after, [checksum, *norm])
 
-    def _accumulate(self, flows: Mapping[Value, Flow]) -> Named:
+    def _accumulate(self, flows: Mapping[Value, Cotangent]) -> Named:
         """Adds the gradients to those pending. When there are enough, their mean makes an update."""
         count = self.before[PENDING] + 1
         pending = {PENDING: count}
         for weight, flow in flows.items():
             grad, reached = slot(weight.name, "grad"), slot(weight.name, "reached")
-            pending[grad] = self.before[grad] + flow.settled()
+            pending[grad] = self.before[grad] + flow.masked()
             if reached in self.before:
                 pending[reached] = self.before[reached] | _flag(flow)
 
-        def mean(weight: Value) -> Flow:
+        def mean(weight: Value) -> Cotangent:
             total = pending[slot(weight.name, "grad")]
-            return Flow(total / count.astype(total.dtype), pending.get(slot(weight.name, "reached")))
+            return Cotangent(total / count.astype(total.dtype), pending.get(slot(weight.name, "reached")))
 
         def descend() -> Named:
             cleared = {name: core.full_like(self.before[name], 0) for name in pending}
@@ -130,7 +130,7 @@ class Update:
 
         return _or_else(count >= self.recipe.accumulate, descend, wait)
 
-    def _descend(self, flows: Mapping[Value, Flow]) -> Named:
+    def _descend(self, flows: Mapping[Value, Cotangent]) -> Named:
         after = {STEP: self.before[STEP] + 1}
         rates, scale = self._rates, None
         if self.recipe.schedule is not None:
@@ -168,7 +168,7 @@ class Update:
                 # As in PyTorch, a weight that only untaken branches use keeps its value, moments and step count.
                 after |= _or_else(_flag(flow), partial(move, weight, flow.value), lambda: kept)
             else:
-                after |= move(weight, flow.settled())
+                after |= move(weight, flow.masked())
             sums.append(after[_SUM])
         return after | {_SUM: core.op("Sum", *sums)}
 
@@ -180,7 +180,7 @@ class Update:
         # Compared in float32: before an Equal of float16s, onnxruntime skips the rounding.
         return where(master.astype(weight.dtype).astype(FLOAT32) == wide, master, wide)
 
-    def _squared_norm(self, flow: Flow) -> Value:
+    def _squared_norm(self, flow: Cotangent) -> Value:
         def squares() -> Sequence[Value]:
             return [core.op("ReduceSumSquare", flow.value, keepdims=0).astype(self._dtype)]
 
@@ -192,7 +192,7 @@ def _has_master(weight: Value) -> bool:
     return weight.dtype != at_least_float32(weight.dtype)
 
 
-def _flag(flow: Flow) -> Value:
+def _flag(flow: Cotangent) -> Value:
     return flow.value._graph.constant(np.array(True)) if flow.reached is None else flow.reached
 
 

@@ -13,40 +13,40 @@ from builder._ops.cotangents import add, zeros_like
 
 
 @frozen(eq=False)
-class Flow:
+class Cotangent:
     """A cotangent, and a run-time flag that says whether it arrived. None means that it always does.
 
     One that did not arrive starts as zeros, but a rule may turn those into NaN (0 * inf), after which it
-    is no longer `clean`. `lean` is the same cotangent if it arrived, and else anything: it costs no zeros.
+    is no longer `is_masked`. `unmasked` is the same cotangent if it arrived, and else anything: it costs no zeros.
     """
 
     value: Value
     reached: Value | None = None
-    clean: bool = True
-    lean: Value | None = None
+    is_masked: bool = True
+    unmasked: Value | None = None
 
-    def settled(self) -> Value:
+    def masked(self) -> Value:
         """The cotangent, with zeros if it did not arrive."""
-        if self.reached is None or self.clean:
+        if self.reached is None or self.is_masked:
             return self.value
         return branch(self.reached, lambda: [self.value], lambda: [zeros_like(self.value)])[0]
 
-    def only_if(self, reached: Value | None) -> Flow:
+    def only_if(self, reached: Value | None) -> Cotangent:
         """This flow, which was computed from one that may not have arrived."""
         if reached is None:
             return self
-        return Flow(self.value, reached if self.reached is None else reached & self.reached, clean=False)
+        return Cotangent(self.value, reached if self.reached is None else reached & self.reached, is_masked=False)
 
-    def __add__(self, other: Flow) -> Flow:
+    def __add__(self, other: Cotangent) -> Cotangent:
         a, b = align([self, other])
-        return Flow(add(a.value, b.value), a.reached, a.clean and b.clean)
+        return Cotangent(add(a.value, b.value), a.reached, a.is_masked and b.is_masked)
 
 
-def align(flows: Sequence[Flow]) -> Sequence[Flow]:
+def align(flows: Sequence[Cotangent]) -> Sequence[Cotangent]:
     """`flows` under one flag, which holds if any of them arrives."""
     flags = list(dict.fromkeys(flow.reached for flow in flows))
     if len(flags) == 1:
         return flows
     present = [flag for flag in flags if flag is not None]
     reached = reduce(lambda a, b: a | b, present) if len(present) == len(flags) else None
-    return [Flow(flow.settled(), reached) for flow in flows]
+    return [Cotangent(flow.masked(), reached) for flow in flows]
