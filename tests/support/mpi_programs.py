@@ -1,4 +1,4 @@
-"""What the ranks of tests/test_mpi.py run: `mpiexec -n 2 python mpi_programs.py NAME...`."""
+"""What the ranks of test_mpi.py run: `mpiexec -n 2 python mpi_programs.py NAME...`."""
 
 import os
 import signal

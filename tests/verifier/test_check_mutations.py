@@ -7,9 +7,9 @@ import pytest
 from google.protobuf.message import Message
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from legal_models import LEGAL
 from rule_cases import ERRORS, MODELS, WARNINGS
 from single_nodes import as_model
-from test_check import LEGAL
 
 import verify
 from verify._schemas import op_names

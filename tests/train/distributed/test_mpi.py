@@ -1,29 +1,9 @@
 """Training on several ranks, in real processes. Their code is in mpi_programs.py."""
 
-import importlib.util
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-from helpers import ROOT
+from mpi_jobs import launch, needs_mpi
 
 from builder import BuildError, Trainer, optim
-
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-PROGRAMS = ROOT / "tests/support/mpi_programs.py"
-needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs the mpi extra")
-
-
-def launch(folder, *names, ranks=2):
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, PROGRAMS, *names]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
-        try:
-            output, _ = job.communicate(timeout=180)
-        finally:
-            job.terminate()  # unlike a kill, this lets mpiexec end its ranks
-    return job.returncode, output
 
 
 def succeed(folder, *names, ranks=2):
@@ -31,6 +11,7 @@ def succeed(folder, *names, ranks=2):
     assert (code, output.split()) == (0, list(names)), output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_two_ranks(tmp_path):
     succeed(
@@ -45,6 +26,7 @@ def test_two_ranks(tmp_path):
     )
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_a_killed_rank_ends_the_job_which_resumes_exactly(tmp_path):
     code, output = launch(tmp_path, "a_rank_is_killed")
@@ -52,6 +34,7 @@ def test_a_killed_rank_ends_the_job_which_resumes_exactly(tmp_path):
     succeed(tmp_path, "the_job_resumes")
 
 
+@pytest.mark.slow
 @needs_mpi
 @pytest.mark.parametrize(
     ("name", "message"), [("a_rank_raises", "ZeroDivisionError"), ("a_rank_exits", "rank 1 is at the end of its")]

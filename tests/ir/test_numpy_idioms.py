@@ -90,7 +90,7 @@ USES = [
     ],
 )
 def test_a_comparison_that_python_made_constant_is_refused(b, x, compare, use):
-    with pytest.raises(BuildError, match=r"stays so for every size, and at test_habits.py.*x\.length\(0\) == 1"):
+    with pytest.raises(BuildError, match=r"stays so for every size, and at test_numpy_idioms.py.*x\.length\(0\) == 1"):
         use(b, x, compare(x))
     assert_array_equal(b.run(use(b, x, np.True_), {"x": [1]}), [1])
 

@@ -1,4 +1,4 @@
-"""What the ranks of test_mpi_team.py run. The argument names a function."""
+"""What the ranks of test_mpi_group.py run. The argument names a function."""
 
 import code
 import os
