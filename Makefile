@@ -28,8 +28,9 @@ pytorch: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
+# Collecting tests/parity would import PyTorch.
 quick: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not slow"
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not slow" --ignore tests/parity
 
 lint: .venv/installed
 	$(BIN)/ruff check .

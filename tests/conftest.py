@@ -9,9 +9,9 @@ from models import model_from
 from builder import Builder
 
 _common = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.too_slow]}
-settings.register_profile("quick", derandomize=True, max_examples=40, **_common)
+settings.register_profile("seeded", derandomize=True, max_examples=40, **_common)
 settings.register_profile("thorough", max_examples=1000, **_common)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 def pytest_sessionfinish(session):

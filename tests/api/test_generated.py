@@ -27,6 +27,7 @@ def right_calls():
         yield from (f"op.{schema.op}({', '.join(arguments)})" for arguments in forms)
 
 
+@pytest.mark.slow
 def test_mypy_accepts_every_version_and_rejects_mistakes(tmp_path):
     wrong = ["op.Convv(x, x)", "op.Conv(x, x, stride=[2, 2])", "op.Conv(x)", "op.MaxPool(x, kernel_shape=x, pad=x)"]
     head = ["from typing import Any", "from stub import Ops", "op: Ops", "x: Any"]

@@ -119,12 +119,14 @@ def command(*arguments, **options):
     return subprocess.run(program, env=environment, stderr=subprocess.PIPE, **options)
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal():
     os.rename("good.onnx", "mon modèle.onnx")
     done = command("mon modèle.onnx", stdout=subprocess.PIPE)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"mon mod\\xe8le.onnx: no findings\n", b"")
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_keeps_the_status():
     reader, writer = os.pipe()
     os.close(reader)

@@ -112,6 +112,7 @@ def test_drawn_networks_on_a_constant_background(seed, background, scale, layers
     assert not {"Conv", "MaxPool", "AveragePool"} & set(ops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [0, 0.7])
 @pytest.mark.parametrize("kernel", [3, 5])
 def test_a_constant_background_as_in_pytorch(b, background, kernel):

@@ -19,6 +19,8 @@ from safetensors.numpy import load_file
 
 from builder import Trainer, losses, nn, optim
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples/browser"
 CHROMIUM = shutil.which(os.environ.get("CHROMIUM", "chromium"))
 NEEDS = {

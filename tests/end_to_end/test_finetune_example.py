@@ -8,6 +8,8 @@ import onnx
 import pytest
 from helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 hub = pytest.importorskip("huggingface_hub")
 pytest.importorskip("tokenizers")
 

@@ -3,7 +3,10 @@
 import re
 import runpy
 
+import pytest
 from helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_parity_is_learned_for_longer_strings(tmp_path, monkeypatch, capsys):

@@ -235,6 +235,7 @@ def test_the_command(tmp_path, capsys):
     assert main(["summary", str(tmp_path / "absent.onnx")]) == 2
 
 
+@pytest.mark.slow
 def test_flops_of_a_pytorch_export(tmp_path):
     torch = pytest.importorskip("torch")
     from torch.utils.flop_counter import FlopCounterMode

@@ -168,6 +168,7 @@ def test_an_imported_head_that_is_not_read_rests(b, x, other, norm):
     assert_allclose(statistics(imported, "side"), tracked())
 
 
+@pytest.mark.slow
 def test_two_read_calls_train_as_in_pytorch(b, x, norm):
     torch = pytest.importorskip("torch")
     norm(x * 255)

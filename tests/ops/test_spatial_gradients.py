@@ -134,6 +134,7 @@ def test_repeated_samples_add_up_on_two_threads(b):
     assert_array_equal(run_model(model, {"x": floats(1, 8, 2, 2)}, threads=2)["dx"], np.full((1, 8, 2, 2), 2500))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("aligned", [0, 1])
 def test_grid_slopes_on_pixels_are_pytorchs(b, padding, aligned):

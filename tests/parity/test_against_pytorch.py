@@ -6,6 +6,8 @@ from numpy.testing import assert_allclose
 
 from builder import Builder, Trainer, losses, nn, optim
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch", reason="the comparison needs PyTorch")
 F = torch.nn.functional
 

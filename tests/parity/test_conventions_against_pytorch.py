@@ -3,6 +3,8 @@
 import pytest
 from numpy.testing import assert_allclose
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch", reason="the comparison needs PyTorch")
 F = torch.nn.functional
 

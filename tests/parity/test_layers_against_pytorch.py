@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 
 from builder import nn
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch", reason="the comparison needs PyTorch")
 
 

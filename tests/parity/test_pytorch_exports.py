@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 
 import builder
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch", reason="the comparison needs PyTorch")
 nn, F = torch.nn, torch.nn.functional
 

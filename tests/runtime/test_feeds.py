@@ -100,6 +100,7 @@ def test_a_model_without_weights_takes_none():
         b.set_weights([np.ones(3)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 @pytest.mark.parametrize("keep_vars", [False, True])
 def test_set_weights_takes_a_state_dict(dtype, keep_vars):

@@ -50,6 +50,7 @@ print(all(os.sched_getaffinity(int(thread)) == allowed for thread in os.listdir(
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux's affinity masks")
 def test_threads_stay_within_the_affinity_mask():
     assert subprocess.check_output([sys.executable, "-c", ON_ONE_CORE], text=True).split() == ["True"]

@@ -134,6 +134,7 @@ def test_the_public_names():
     assert testing.__all__ == ["GraphCase", "check_gradients", "conditional_graphs"]
 
 
+@pytest.mark.slow
 def test_only_the_strategy_needs_hypothesis():
     program = "import sys, builder.testing; sys.exit('hypothesis' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -219,6 +219,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs POSIX signals")
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint(b, path):
     def is_saving():

@@ -69,6 +69,7 @@ def seed_model(random):
     return onnx.ModelProto.FromString(random.choice(SEEDS).SerializeToString())
 
 
+@pytest.mark.slow
 @settings(max_examples=10 * settings().max_examples)
 @given(st.randoms(use_true_random=True), st.integers(1, 4), st.sampled_from([None, None, 7, 13]))
 def test_mutated_fields(random, count, opset):

@@ -144,6 +144,7 @@ def in_process(code):
     return subprocess.Popen([sys.executable, "-c", f"from test_save_safety import *\n{code}"], env=environment)
 
 
+@pytest.mark.slow
 def test_the_next_save_clears_up_after_a_killed_one():
     save(1)
     assert in_process("os.fsync = lambda _: os._exit(9)\nsave(2)").wait() == 9
@@ -152,6 +153,7 @@ def test_the_next_save_clears_up_after_a_killed_one():
     assert (number_in(), files()) == (3, USUAL)
 
 
+@pytest.mark.slow
 def test_threads_and_processes_save_to_one_path():
     def save_and_read(number):
         save(number)

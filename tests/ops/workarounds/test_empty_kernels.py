@@ -52,6 +52,7 @@ def run_empty_inputs():
                 run_model(b.to_onnx({"y": y}), feeds)
 
 
+@pytest.mark.slow
 def test_each_gives_a_result_or_an_error():
     done = subprocess.run([sys.executable, __file__], capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -157,6 +157,7 @@ for op, gates in ("GRU", 3), ("LSTM", 4):
 """
 
 
+@pytest.mark.slow
 def test_raw_recurrences_refuse_an_empty_input():
     done = subprocess.run([sys.executable, "-c", EMPTY_RECURRENCES], capture_output=True, text=True, check=True)
     assert done.stdout.split() == (["FeedError"] * 2 + ["RunError"] * 2) * 2

@@ -42,6 +42,7 @@ def runtime_rules(model):
     return {finding.rule for finding in verify.check(model) if finding.rule.startswith("runtime.")}
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples * 8)
 @given(st.integers(0, 2**32))
 def test_drawn_graphs_give_numpys_results(seed):
