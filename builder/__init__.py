@@ -8,6 +8,7 @@ import typing as _typing
 from builder._api.builder import Builder
 from builder._api.conditional import Conditional
 from builder._api.loop import Loop
+from builder._ir.dim import Dim, SizeComparison
 from builder._ir.public_nodes import Node
 from builder._models.transforms import convert, simplify, vjp
 from builder._util.errors import (
@@ -21,7 +22,10 @@ from builder._util.errors import (
 )
 
 # What building and exporting do not need is imported at its first use.
-_LATER = {
+_LAZY = {
+    "History": "_train.history",
+    "Profile": "_train.profile",
+    "Summary": "_inspect.summary",
     "Trainer": "_train.trainer",
     "draw": "_inspect.drawing",
     "losses": "losses",
@@ -33,18 +37,20 @@ _LATER = {
 if _typing.TYPE_CHECKING:
     from builder import losses, nn, optim
     from builder._inspect.drawing import draw
-    from builder._inspect.summary import summary
+    from builder._inspect.summary import Summary, summary
+    from builder._train.history import History
+    from builder._train.profile import Profile
     from builder._train.trainer import Trainer
 else:
 
     def __getattr__(name):
-        if name not in _LATER:
+        if name not in _LAZY:
             raise AttributeError(f"module 'builder' has no attribute {name!r}")
-        module = _importlib.import_module(f"builder.{_LATER[name]}")
-        return module if _LATER[name] == name else getattr(module, name)
+        module = _importlib.import_module(f"builder.{_LAZY[name]}")
+        return module if _LAZY[name] == name else getattr(module, name)
 
     def __dir__():
-        return sorted({*globals(), *_LATER})
+        return sorted({*globals(), *_LAZY})
 
 
 __all__ = [
@@ -53,12 +59,17 @@ __all__ = [
     "CheckpointError",
     "Conditional",
     "ConversionError",
+    "Dim",
     "FeedError",
+    "History",
     "Loop",
     "MissingGradientError",
     "Node",
     "NonFiniteError",
+    "Profile",
     "RunError",
+    "SizeComparison",
+    "Summary",
     "Trainer",
     "Value",
     "convert",

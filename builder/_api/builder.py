@@ -27,7 +27,7 @@ from builder._ir.literals import lift, to_array, to_dtype
 from builder._ir.lock import reads_weights, writes_weights
 from builder._ir.public_nodes import Node, nodes, rewrite
 from builder._ir.scopes import scope
-from builder._ir.value import Operand, Value
+from builder._ir.value import Operand, Predicate, Value
 from builder._models.export import check_opset, export
 from builder._models.importing.model import import_model
 from builder._models.saving import save
@@ -53,7 +53,7 @@ class Builder:
             raise BuildError(f"seed is {seed!r}. Give an int of 0 or more.")
         self._graph: Graph = Graph(check_opset(opset), int(seed))
         self._evaluator: Evaluator = Evaluator(self._graph)
-        self.op = Ops(self)
+        self.op: Ops = Ops(self)
 
     @classmethod
     def from_onnx(
@@ -189,7 +189,7 @@ class Builder:
         with self._graph.journal:
             return elementwise.where(lift(self._graph, condition), x, y)
 
-    def if_(self, condition: Value) -> AbstractContextManager[Conditional]:
+    def if_(self, condition: Predicate) -> AbstractContextManager[Conditional]:
         """Opens a conditional: `with b.if_(p) as cond:`. `condition` is one bool."""
         return open_conditional(self._graph, condition)
 
@@ -197,7 +197,7 @@ class Builder:
         self,
         count: Operand | None = None,
         *,
-        while_: Value | None = None,
+        while_: Predicate | None = None,
         carry: Sequence[Operand] = (),
         shapes: Sequence[Dims | None] | None = None,
     ) -> AbstractContextManager[Loop]:

@@ -13,7 +13,7 @@ from builder._ir.dim import SizeComparison
 from builder._ir.graph import Graph
 from builder._ir.literals import is_typed, lift
 from builder._ir.node import Frame
-from builder._ir.value import Operand, Value
+from builder._ir.value import Operand, Predicate, Value
 from builder._util.errors import BuildError
 from builder._util.journal import Undo
 from verify._exports import BOOL, FLOAT32, DType, Type
@@ -45,7 +45,7 @@ class Conditional:
         self._results: Sequence[Value] = ()
         self._stage: Literal["waiting", "open", "finished", "rolled back"] = "waiting"
 
-    def elif_(self, condition: Value | Callable[[], Value]) -> AbstractContextManager[Conditional]:
+    def elif_(self, condition: Predicate | Callable[[], Predicate]) -> AbstractContextManager[Conditional]:
         """A further branch. A callable's nodes run only if no earlier branch is taken."""
         return self._block(condition if callable(condition) else lambda: condition)
 
@@ -82,7 +82,7 @@ class Conditional:
         return results[0]
 
     @contextmanager
-    def _block(self, test: Callable[[], Value] | None) -> Iterator[Conditional]:
+    def _block(self, test: Callable[[], Predicate] | None) -> Iterator[Conditional]:
         graph = self._graph
         self._check_next_block()
         self._stage = "open"
@@ -113,7 +113,7 @@ class Conditional:
         if self._graph.frame is not self._parent:
             self._fail("this branch is in another block than its if_. Put them side by side")
 
-    def _open(self, test: Callable[[], Value] | None) -> _Block:
+    def _open(self, test: Callable[[], Predicate] | None) -> _Block:
         graph = self._graph
         rest = self._blocks[-1].otherwise if self._blocks else self._parent
         assert rest
@@ -213,7 +213,7 @@ def _dtype(column: Sequence[Any]) -> DType | None:
     return next((result.dtype for result in column if is_typed(result)), floats)
 
 
-def open_conditional(graph: Graph, condition: Value) -> AbstractContextManager[Conditional]:
+def open_conditional(graph: Graph, condition: Predicate) -> AbstractContextManager[Conditional]:
     conditional = Conditional(graph)
     condition = check_condition(graph, condition, conditional._fail)
     return conditional._block(lambda: condition)

@@ -13,7 +13,7 @@ from builder._ir.declared import Dims, declared_shape
 from builder._ir.graph import Graph
 from builder._ir.literals import lift
 from builder._ir.node import Body
-from builder._ir.value import Operand, Value
+from builder._ir.value import Operand, Predicate, Value
 from builder._util.errors import BuildError
 from verify._exports import INT64, Type, differ, shapes_differ
 
@@ -39,7 +39,9 @@ class Loop:
                 "Ifs together. Join two loops into one"
             )
 
-    def yield_(self, *carried: Operand, collect: Sequence[Operand] | Value = (), while_: Value | None = None) -> None:
+    def yield_(
+        self, *carried: Operand, collect: Sequence[Operand] | Value = (), while_: Predicate | None = None
+    ) -> None:
         """Ends a trip with the next carried values, those to stack, and whether there is another trip."""
         graph = self._graph
         if graph.frame is not self._body:
@@ -141,7 +143,7 @@ class Loop:
 def open_loop(
     graph: Graph,
     count: Operand | None,
-    condition: Value | None,
+    condition: Predicate | None,
     initials: Sequence[Operand],
     declared: Sequence[Dims | None] | None,
 ) -> Iterator[Loop]:
@@ -174,7 +176,7 @@ def open_scan(
         first, *others = [ordered(shapes.move_axis(x, core.normal_axis(x, axis), 0)) for x in given]
         length = core.dims(first)[0]
         for position, x in enumerate(others):
-            if differ(x.shape[0], length):
+            if differ(core.dims(x)[0], length):
                 loop._fail(
                     f"{given[0]._type} and {given[position + 1]._type} differ along axis {axis}. Make them equal"
                 )

@@ -58,7 +58,7 @@ def _by_patches(x: Value, w: Value, windows: Sequence[Window]) -> Value:
     counts = down.count(height), across.count(width)
     x = x.flatten(1).T.reshape(channels, height, width, batch)
     x = x.pad([(window.begin, window.end) for window in windows], axes=[1, 2])
-    places = np.arange(math.prod(x.shape[:3])).reshape(x.shape[:3])
+    places = np.arange(math.prod(core.dims(x)[:3])).reshape(x.shape[:3])
     taps = places[:, :: down.dilation, :: across.dilation][:, : down.kernel, : across.kernel].reshape(-1, 1)
     corners = places[0, :: down.stride, :: across.stride][: counts[0], : counts[1]].ravel()
     patches = op("Gather", x.flatten(3), x._graph.constant(taps) + corners).flatten(1)
@@ -95,8 +95,8 @@ def _is_identity(matrix: Array) -> bool:
 
 def _direct_cost(node: Node, is_turned: bool) -> float:
     w = node.operands[1]
-    before, after = (math.prod(value.shape[1:]) for value in (node.x, node.y))
-    patches: float = after * w.size / w.shape[0] ** 2
+    before, after = (math.prod(core.dims(value)[1:]) for value in (node.x, node.y))
+    patches: float = after * int(w.size) / int(w.shape[0]) ** 2
     turns: float = (4 if is_turned else 1) * (before + after)
     slowdown = _DIRECT if before >= LARGE_IMAGE else _SMALL_DIRECT
     return 3 * patches * (int(w.shape[0]) * slowdown + _TRAFFIC) + turns * _TRAFFIC
@@ -105,7 +105,7 @@ def _direct_cost(node: Node, is_turned: bool) -> float:
 def _cheapest(
     x: Value, w: Value, windows: Sequence[Window], limit: float, in_pairs: bool
 ) -> tuple[Tiling, Tiling] | None:
-    (batch, channels, height, width), filters = x.shape, w.shape[0]
+    (batch, channels, height, width), filters = core.dims(x), int(w.shape[0])
     if max(height, width, *(window.kernel for window in windows)) > _LONGEST_SIDE:
         return None
 

@@ -52,7 +52,7 @@ def _largest(image: Value, down: int, across: int) -> Value:
 
 
 def _first_maximum(x: Value, axis: int) -> Value:
-    count = x.shape[axis]
+    count = int(x.shape[axis])
     return reduce(_larger, x._graph.emit("Split", [x, [1] * count], {"axis": axis}, count))
 
 

@@ -90,12 +90,12 @@ class Tuning(Simplification):
     def _rows_summed(self, node: Node) -> Value | None:
         """A scatter that adds whole rows to a matrix of zeros."""
         table, indices, g = node.operands
-        zeros, shape = table._node, table.shape
+        zeros, shape = table._node, core.fixed_shape(table)
         is_sum = node.attr("reduction") == "add" and node.attr("axis") == 0 and core.same_shape(indices, g)
         if not (is_sum and zeros and zeros.op == "ConstantOfShape") or np.any(zeros.attrs.get("value")):
             return None
         expand, g = self._maker(self[indices], "Expand"), self[g]
-        if not (expand and core.fixed_shape(table) and len(shape) == 2 and g.dtype == FLOAT32):
+        if not (expand and shape and len(shape) == 2 and g.dtype == FLOAT32):
             return None
         if g.shape[1] != shape[1] or expand.x.shape != (g.shape[0], 1):
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, overload
 
 import numpy as np
 
@@ -16,10 +16,20 @@ if TYPE_CHECKING:
     from builder._ir.value import Value
 
 _Operator = Callable[[Any, Any], Any]
+_ToValue = Callable[["Dim", Any], "Value"]
 
 
-def _arithmetic(on_values: _Operator, on_sizes: _Operator | None) -> tuple[_Operator, _Operator]:
-    """An operator of Dim, and its reflection."""
+class _Arithmetic(Protocol):
+    """The type of a bound operator of Dim. Ints give another size, and a float gives a float32 value."""
+
+    @overload
+    def __call__(self, other: int | Dim | np.integer[Any], /) -> int | Dim: ...
+    @overload
+    def __call__(self, other: float | np.floating[Any], /) -> Value: ...
+
+
+def _arithmetic(on_values: _Operator, on_sizes: _Operator | None) -> tuple[Any, Any]:
+    """Makes an operator of Dim and its reflected form. Without `on_sizes`, the result is always a float32 value."""
 
     def apply(dim: Dim, other: Any, order: int) -> Any:
         if not isinstance(other, Dim | Real):
@@ -35,11 +45,23 @@ def _arithmetic(on_values: _Operator, on_sizes: _Operator | None) -> tuple[_Oper
             return size
         return Dim(size, dim._source, lambda: on_values(*(dim._value(), other)[::order]))
 
-    return lambda dim, other: apply(dim, other, 1), lambda dim, other: apply(dim, other, -1)
+    methods = lambda dim, other: apply(dim, other, 1), lambda dim, other: apply(dim, other, -1)
+    for method in methods:
+        method.__doc__ = "Arithmetic on the size: an int or a Dim for an integer result, and else a float32 value."
+    return methods
 
 
-def _comparison(compare: _Operator) -> _Operator:
+def _integer_arithmetic(on_values: _Operator, on_sizes: _Operator | None = None) -> tuple[_Arithmetic, _Arithmetic]:
+    return _arithmetic(on_values, on_sizes or on_values)
+
+
+def _float_arithmetic(on_values: _Operator) -> tuple[_ToValue, _ToValue]:
+    return _arithmetic(on_values, None)
+
+
+def _comparison(compare: _Operator) -> _ToValue:
     def apply(dim: Dim, other: Any) -> Any:
+        """Compares the size at run time, and gives a boolean value."""
         with dim._source._graph.journal:
             size = dim._value()
             fractional = isinstance(other, Real) and not isinstance(other, Integral)
@@ -48,10 +70,11 @@ def _comparison(compare: _Operator) -> _Operator:
     return apply
 
 
-def _equality(compare: _Operator) -> _Operator:
+def _equality(compare: _Operator) -> Callable[[Dim, object], bool | SizeComparison]:
     at_run_time = _comparison(compare)
 
     def apply(dim: Dim, other: Any) -> Any:
+        """Compares the size with a name or with itself at once, and with any other size as a SizeComparison."""
         if isinstance(other, str):
             return compare(str(dim), other)
         if isinstance(other, np.ndarray):
@@ -65,8 +88,9 @@ def _equality(compare: _Operator) -> _Operator:
     return apply
 
 
-def _on_value(name: str) -> Callable[..., Any]:
+def _on_value(name: str) -> Callable[..., Value]:
     def apply(comparison: SizeComparison, *others: Any) -> Any:
+        """Applies the operator to the comparison's boolean value."""
         with comparison._source._graph.journal:
             return getattr(comparison._value(), name)(*others)
 
@@ -78,6 +102,7 @@ def _on_number(name: str) -> Callable[[SizeComparison, Any], Any]:
         return Dim(unknown(), comparison._source, lambda: comparison._value().astype(INT64))
 
     def apply(comparison: SizeComparison, other: Any) -> Any:
+        """Arithmetic in which the comparison counts as 0 or 1."""
         return getattr(number(comparison), name)(number(other) if isinstance(other, SizeComparison) else other)
 
     return apply
@@ -112,7 +137,7 @@ class SizeComparison:
     __xor__, __rxor__, __invert__ = map(_on_value, ["__xor__", "__rxor__", "__invert__"])
     __add__, __radd__, __sub__, __rsub__ = map(_on_number, ["__add__", "__radd__", "__sub__", "__rsub__"])
     __mul__, __rmul__ = map(_on_number, ["__mul__", "__rmul__"])
-    __eq__, __ne__ = _on_value("__eq__"), _on_value("__ne__")
+    __eq__, __ne__ = _on_value("__eq__"), _on_value("__ne__")  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<a comparison of a size of {self._source.name!r}>"
@@ -137,18 +162,18 @@ class Dim:
         type_ = Type(INT64, (), (self._size,))
         return value if value._type == type_ else value._graph.assume(value, type_)
 
-    __add__, __radd__ = _arithmetic(operator.add, operator.add)
-    __sub__, __rsub__ = _arithmetic(operator.sub, operator.sub)
-    __mul__, __rmul__ = _arithmetic(operator.mul, operator.mul)
-    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, operator.floordiv)
-    __mod__, __rmod__ = _arithmetic(operator.mod, lambda a, b: a - a // b * b)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv, None)
-    __pow__, __rpow__ = _arithmetic(operator.pow, None)
+    __add__, __radd__ = _integer_arithmetic(operator.add)
+    __sub__, __rsub__ = _integer_arithmetic(operator.sub)
+    __mul__, __rmul__ = _integer_arithmetic(operator.mul)
+    __floordiv__, __rfloordiv__ = _integer_arithmetic(operator.floordiv)
+    __mod__, __rmod__ = _integer_arithmetic(operator.mod, lambda a, b: a - a // b * b)
+    __truediv__, __rtruediv__ = _float_arithmetic(operator.truediv)
+    __pow__, __rpow__ = _float_arithmetic(operator.pow)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-    __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)
+    __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)  # type: ignore[assignment]
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> int | Dim:
         return self * -1
 
     def __hash__(self) -> int:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 Kind: TypeAlias = Literal["result", "input", "param", "state", "stored", "constant", "switch", "formal"]
 Operand: TypeAlias = "Value | Dim | ArrayLike | Sequence[Value | Dim | float]"
 Axes: TypeAlias = int | Sequence[int] | None
+# A bool is refused at run time. It is listed because a type checker cannot tell whether `x.shape[0] > 1` is one.
+Predicate: TypeAlias = "Value | SizeComparison | bool"
+# Stands for a rare None in a result's type. As in typeshed, callers may test for that None but need not.
+MaybeNone: TypeAlias = Any
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -116,10 +120,10 @@ class Value:
         return self._type.dtype
 
     @property
-    def shape(self) -> Any:
+    def shape(self) -> tuple[int | Dim | MaybeNone, ...]:
         """A tuple of ints, symbolic dims, and None for sizes with no name. None if the rank is unknown."""
         if self._type.shape is None:
-            return None
+            return None  # type: ignore[return-value]  # too rare to make every caller test for it
         sizes = tuple(None if isinstance(dim, Dim) and dim._size.anonymous else dim for dim in core.dims(self))
         if any(size is None for size in sizes) and called_by_user():
             self._graph.habits.note_unknown_size(".shape gave None for a size that has no name")
@@ -130,9 +134,10 @@ class Value:
         return core.rank(self)
 
     @property
-    def size(self) -> Any:
+    def size(self) -> int | Dim:
         """The number of elements: an int, or a symbolic dim."""
-        return core.count(self)
+        count: int | Dim = core.count(self)
+        return count
 
     @atomic
     def length(self, axis: int) -> Value:

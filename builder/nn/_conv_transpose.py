@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import SupportsIndex
 
 from builder._ir.array.core import op
 from builder._ir.value import Value
 from builder._util.arguments import check_int
-from builder.nn._layer import Layer
+from builder.nn._layer import WeightedLayer
 
 
-class ConvTranspose(Layer):
+class ConvTranspose(WeightedLayer):
     """A transposed convolution over as many spatial axes as its input has."""
 
     def __init__(
         self,
-        out_channels: int,
+        out_channels: SupportsIndex,
         kernel_size: int | Sequence[int],
         *,
         stride: int | Sequence[int] = 1,
@@ -29,7 +30,7 @@ class ConvTranspose(Layer):
     ) -> None:
         super().__init__(name)
         self._out_channels, self._groups = check_int("out_channels", out_channels), check_int("groups", groups)
-        if out_channels % groups:
+        if self._out_channels % self._groups:
             self._fail(f"has out_channels={out_channels} and groups={groups}. Give groups that divide the channels")
         self._kernel_size, self._stride, self._dilation = kernel_size, stride, dilation
         self._padding, self._output_padding, self._has_bias = padding, output_padding, bias
@@ -44,7 +45,7 @@ class ConvTranspose(Layer):
             self._make_within("bias", bound, [self._out_channels], x.dtype)
 
     def _forward(self, x: Value) -> Value:
-        weight = self._made["weight"]
+        weight = self.weight
         rank = weight.ndim - 2
         return op(
             "ConvTranspose",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, SupportsIndex
 
 from numpy.typing import DTypeLike
 
@@ -14,12 +14,12 @@ from builder._ir.array.elementwise import where
 from builder._ir.literals import to_dtype
 from builder._ir.value import Value
 from builder._util.arguments import check_int
-from builder.nn._layer import Layer
+from builder.nn._layer import WeightedLayer
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-class _Affine(Layer):
+class _Affine(WeightedLayer):
     def __init__(self, bias: bool, name: str | None) -> None:
         super().__init__(name)
         self._has_bias = bias
@@ -34,7 +34,7 @@ class _Affine(Layer):
 class Linear(_Affine):
     """`x @ weight.T + bias`, on the last axis."""
 
-    def __init__(self, out_features: int, *, bias: bool = True, name: str | None = None) -> None:
+    def __init__(self, out_features: SupportsIndex, *, bias: bool = True, name: str | None = None) -> None:
         super().__init__(bias, name)
         self._out_features = check_int("out_features", out_features)
 
@@ -42,7 +42,7 @@ class Linear(_Affine):
         self._make_uniform(x, [self._out_features, *self._fixed_sizes(x, [-1], "[..., features]", 1)])
 
     def _forward(self, x: Value) -> Value:
-        weight, bias = self._made["weight"], self.bias
+        weight, bias = self.weight, self.bias
         if x.shape is not None and x.ndim == 2:
             return op("Gemm", x, weight, bias, transB=1)
         return x @ weight.T if bias is None else x @ weight.T + bias
@@ -53,7 +53,7 @@ class Conv(_Affine):
 
     def __init__(
         self,
-        out_channels: int,
+        out_channels: SupportsIndex,
         kernel_size: int | Sequence[int],
         *,
         stride: int | Sequence[int] = 1,
@@ -79,8 +79,8 @@ class Conv(_Affine):
         self._make_uniform(x, [self._out_channels, max(channels // self._groups, 1), *kernel])
 
     def _forward(self, x: Value) -> Value:
-        weight = self._made["weight"]
-        kernel = weight.shape[2:]
+        weight = self.weight
+        kernel = core.dims(weight)[2:]
         strides = self._per_axis("stride", self._stride, len(kernel))
         dilations = self._per_axis("dilation", self._dilation, len(kernel))
         pads = self._pads(kernel, strides, dilations)
@@ -99,13 +99,13 @@ class Conv(_Affine):
         return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
-class Embedding(Layer):
+class Embedding(WeightedLayer):
     """Looks up rows of a table. The row `padding_idx` starts as zeros and gets no gradient."""
 
     def __init__(
         self,
-        num_embeddings: int,
-        embedding_dim: int,
+        num_embeddings: SupportsIndex,
+        embedding_dim: SupportsIndex,
         *,
         padding_idx: int | None = None,
         dtype: DTypeLike = "float32",

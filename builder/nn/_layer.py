@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from builder._ir.dim import size_of
 from builder._ir.graph import Graph
 from builder._ir.literals import lift
 from builder._ir.scopes import open_scopes
-from builder._ir.value import Kind, Operand, Value
+from builder._ir.value import Kind, MaybeNone, Operand, Value
 from builder._util.arguments import check_int
 from builder._util.errors import BuildError
 from builder._util.journal import check_name
@@ -51,11 +51,11 @@ class Module:
                 yield
 
     @property
-    def weight(self) -> Value | None:
+    def weight(self) -> Value | MaybeNone:
         return self._values().get("weight")
 
     @property
-    def bias(self) -> Value | None:
+    def bias(self) -> Value | MaybeNone:
         return self._values().get("bias")
 
     def parameters(self) -> list[Value]:
@@ -95,7 +95,7 @@ class Module:
         """The sizes of `x` that the weights depend on."""
         if x.shape is None or x.ndim < least_rank:
             self._fail(f"needs an input of the form {layout}, not {x._type}. Reshape it")
-        sizes = [x.shape[axis] for axis in axes]
+        sizes = [core.dims(x)[axis] for axis in axes]
         if not all(isinstance(size, int) and size > 0 for size in sizes):
             self._fail(f"takes the size of its weights from axes {list(axes)} of {x._type}. Give those a fixed size")
         return sizes
@@ -137,6 +137,15 @@ class Layer(Module, ABC):
     def _forward(self, x: Value) -> Value: ...
 
 
+class WeightedLayer(Layer):
+    """A layer that has a `weight` whatever its options."""
+
+    @property
+    def weight(self) -> Value:
+        """The layer's weight, in PyTorch's layout. It exists from the first call on."""
+        return self._values()["weight"]
+
+
 class Sequential:
     """Applies layers, or any functions of one value, in order."""
 
@@ -152,7 +161,7 @@ class Sequential:
                 x = layer(x)
         return x
 
-    def __getitem__(self, index: int) -> Callable[[Value], Value]:
+    def __getitem__(self, index: int) -> Layer | Any:
         return self._layers[index]
 
     def __len__(self) -> int:

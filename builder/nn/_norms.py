@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -46,7 +47,9 @@ class GroupNorm(Layer):
 
 
 class _TrailingNorm(Layer):
-    def __init__(self, shape: int | Sequence[int] | None, affine: bool, bias: bool, name: str | None) -> None:
+    def __init__(
+        self, shape: SupportsIndex | Sequence[SupportsIndex] | None, affine: bool, bias: bool, name: str | None
+    ) -> None:
         super().__init__(name)
         sizes = shape if isinstance(shape, Sequence) else [shape]
         self._stated = [] if shape is None else [check_int("normalized_shape", size) for size in sizes]
@@ -69,7 +72,7 @@ class LayerNorm(_TrailingNorm):
 
     def __init__(
         self,
-        normalized_shape: int | Sequence[int] | None = None,
+        normalized_shape: SupportsIndex | Sequence[SupportsIndex] | None = None,
         *,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
@@ -90,7 +93,7 @@ class RMSNorm(_TrailingNorm):
 
     def __init__(
         self,
-        normalized_shape: int | Sequence[int] | None = None,
+        normalized_shape: SupportsIndex | Sequence[SupportsIndex] | None = None,
         *,
         eps: float | None = None,
         elementwise_affine: bool = True,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, SupportsIndex
 
 from builder._ir.array import core
 from builder._ir.array.core import op
@@ -20,7 +20,7 @@ class _Recurrent(Module):
 
     def __init__(
         self,
-        hidden_size: int,
+        hidden_size: SupportsIndex,
         *,
         batch_first: bool,
         num_layers: int = 1,
@@ -107,7 +107,7 @@ class RNN(_OneState):
 
     def __init__(
         self,
-        hidden_size: int,
+        hidden_size: SupportsIndex,
         *,
         batch_first: bool,
         num_layers: int = 1,

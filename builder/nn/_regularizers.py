@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from builder._ir import branches
-from builder._ir.array import random, reductions
+from builder._ir.array import core, random, reductions
 from builder._ir.array.core import op, stop_gradient
 from builder._ir.array.elementwise import where
 from builder._ir.literals import lift
 from builder._ir.statistics import mark_update
-from builder._ir.value import Value
+from builder._ir.value import MaybeNone, Value
 from builder._ops.common import widened
 from builder._ops.families.normalizations import per_channel
 from builder._util.arguments import check_fraction
@@ -69,11 +69,11 @@ class BatchNorm(Layer):
         self._affine, self._tracks = affine, track_running_stats
 
     @property
-    def running_mean(self) -> Value | None:
+    def running_mean(self) -> Value | MaybeNone:
         return self._values().get("running_mean")
 
     @property
-    def running_var(self) -> Value | None:
+    def running_var(self) -> Value | MaybeNone:
         return self._values().get("running_var")
 
     def _channels(self, x: Value) -> list[int]:
@@ -98,7 +98,7 @@ class BatchNorm(Layer):
     def _apply(self, x: Value, weight: Value, bias: Value, running_mean: Value, running_var: Value) -> Value:
         """The layer's result with the weights and states of an imported model."""
         self._made = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
-        self._graph, self._shape = x._graph, list(weight.shape)
+        self._graph, self._shape = x._graph, core.dims(weight)
         return self._by_mode(x)
 
     def _by_mode(self, x: Value) -> Value:

@@ -18,6 +18,7 @@ def test_the_public_names():
     kinds = ["Build", "Checkpoint", "Conversion", "Feed", "MissingGradient", "NonFinite", "Run"]
     errors = {f"{kind}Error" for kind in kinds}
     classes = {"Builder", "Conditional", "Loop", "Node", "Trainer", "Value"}
+    classes |= {"Dim", "History", "Profile", "SizeComparison", "Summary"}
     functions = {"convert", "draw", "simplify", "summary", "vjp"}
     assert set(builder.__all__) == classes | errors | functions | {"losses", "nn", "optim"}
 

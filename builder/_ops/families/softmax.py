@@ -45,4 +45,5 @@ def normalize_last_axis(node: Node) -> Rewritten:
 
 
 def _is_last_axis(node: Node) -> bool:
-    return node.attr("axis") == -1 or (node.x.shape is not None and node.attr("axis") == node.x.ndim - 1)
+    axis: int = node.attr("axis")
+    return axis == -1 or (node.x.shape is not None and axis == node.x.ndim - 1)

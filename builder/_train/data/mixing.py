@@ -187,7 +187,7 @@ def _carries_data(source: Value, value: Value) -> bool:
 
 def _is_guard(node: Node) -> bool:
     """Whether it only fails on bad data, and else gives a constant."""
-    return node.guards is not None and node.x._array is not None and node.x.size == 1
+    return node.guards is not None and node.x._array is not None and node.x._array.size == 1
 
 
 def _is_index(source: Value, value: Value) -> bool:

@@ -155,7 +155,7 @@ def _is_size(value: Value) -> bool:
 def _is_number(value: Value) -> bool:
     return (
         core.fixed_shape(value) is not None
-        and value.size == 1
+        and int(value.size) == 1
         and not value._type.containers
         and value.dtype.kind not in "Oc"
     )

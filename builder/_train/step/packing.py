@@ -59,7 +59,7 @@ class PackedStep:
                 yield run
                 run, size = [], 0
             run.append(weight)
-            size += weight.size
+            size += int(weight.size)
         yield run
 
     def _may_share(self, a: Value, b: Value) -> bool:
@@ -111,7 +111,7 @@ class PackedStep:
         return region
 
     def _spans(self, names: Sequence[str]) -> dict[str, Span]:
-        shapes = [self._after[name].shape for name in names]
+        shapes = [tuple(map(int, self._after[name].shape)) for name in names]
         starts = accumulate(map(math.prod, shapes), initial=0)
         return {name: Span(start, shape) for name, start, shape in zip(names, starts, shapes, strict=False)}
 

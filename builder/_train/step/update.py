@@ -76,7 +76,7 @@ class Update:
         for weight, flow in flows.items():
             self.before[weight.name] = weight
             for kind in self.kinds(weight):  # squared gradients and eps underflow in 16 bits
-                self._declare(slot(weight.name, kind), at_least_float32(weight.dtype), weight.shape)
+                self._declare(slot(weight.name, kind), at_least_float32(weight.dtype), tuple(map(int, weight.shape)))
             if flow.reached is not None:
                 self._declare(slot(weight.name, "step"), INT64)
             if flow.reached is not None and recipe.accumulate > 1:
