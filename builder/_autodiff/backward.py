@@ -17,7 +17,7 @@ from builder._ir.value import Value
 from builder._ir.walk import Live, passed_to, reachable
 from builder._ops import traits
 from builder._ops.broadcast import sum_to
-from builder._ops.cotangents import widened, widened_node, zeros_like
+from builder._ops.cotangents import as_cotangent, widened_node, zeros_like
 from builder._ops.decompositions import DECOMPOSITIONS
 from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, ZERO
 from builder._ops.versions import Unsupported, step_towards
@@ -66,7 +66,7 @@ class _Walk:
 
     def send(self, flows: Cotangents, value: Value, flow: Cotangent) -> None:
         if value in self._active:
-            flow = evolve(flow, value=core.shaped_like(widened(flow.value), value))
+            flow = evolve(flow, value=core.shaped_like(as_cotangent(flow.value), value))
             flows[value] = flows[value] + flow if value in flows else flow
 
     def pull(self, flows: Cotangents, *frames: Frame) -> None:
@@ -142,7 +142,7 @@ class _Walk:
         for position, (mirror, side) in enumerate(zip(mirrors, sides, strict=True)):
             with graph.inside(mirror):
                 gradients = [side[x].value if x in side else zeros_like(x) for x in captures]
-                gradients += [_unmasked(side[x]) if x in side else filler(graph, widened(x)) for x in weights]
+                gradients += [_unmasked(side[x]) if x in side else filler(graph, as_cotangent(x)) for x in weights]
                 mirror.outputs = gradients + [self._as_value(pair[position]) for pair in flags]
         results = join(graph, node.x, *mirrors)
         unmasked = dict(zip(weights, results[len(captures) :], strict=False))

@@ -16,7 +16,7 @@ from builder._ir.node import Body, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ops.cotangents import add, cotangent_type, zeros_like
-from builder._ops.families.gather import scatter_along
+from builder._ops.scatter_add import scatter_along
 from builder._ops.versions import Unsupported
 
 # The flows that seeds, in the open frame, send to some values.

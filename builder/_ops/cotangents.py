@@ -22,7 +22,8 @@ def cotangent_type(type_: Type) -> Type:
     return evolve(type_, dtype=FLOAT32, contents=None) if _is_half(type_.dtype) else type_
 
 
-def widened(g: Value) -> Value:
+def as_cotangent(g: Value) -> Value:
+    """A tensor or a sequence, cast to the dtype of its cotangent."""
     return cast(g, cotangent_type(g._type).dtype)
 
 
@@ -45,7 +46,7 @@ def cast(g: Value, dtype: DType) -> Value:
 
 def zeros_like(x: Value) -> Value:
     """A cotangent of zero for `x`."""
-    return _map(lambda item: core.full_like(widened(item), 0), cotangent_type(x._type).dtype, x)
+    return _map(lambda item: core.full_like(as_cotangent(item), 0), cotangent_type(x._type).dtype, x)
 
 
 def add(a: Value, b: Value) -> Value:

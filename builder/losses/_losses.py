@@ -6,9 +6,8 @@ import math
 from typing import Literal
 
 from builder._ir.array import core
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
-from builder._ir.array.reductions import wide_float
 from builder._ir.dim import size_of
 from builder._ir.literals import lift
 from builder._ir.value import Operand, Value
@@ -22,7 +21,7 @@ Reduction = Literal["mean", "sum", "none"]
 def mse_loss(input: Value, target: Operand, *, reduction: Reduction = "mean") -> Value:
     """The squared error. `target` has the shape of `input`, or is one number."""
     with core.graph_of(input).journal:
-        error = wide_float(input) - _paired(input, target)
+        error = widened(input) - _paired(input, target)
         return _rounded(_reduce(error * error, reduction), input)
 
 
@@ -39,7 +38,7 @@ def binary_cross_entropy_with_logits(
     `weight` and `pos_weight` broadcast to that shape.
     """
     with core.graph_of(input).journal:
-        logits, target = wide_float(input), _paired(input, target)
+        logits, target = widened(input), _paired(input, target)
         # Both sides of each `where` are exact at 0, where relu and abs would lose the gradient.
         positive = logits > 0
         tail = _log1p(where(positive, -logits, logits).exp())
@@ -68,7 +67,7 @@ def cross_entropy(
             fail(input, f"the logits are {input._type}. Say where the classes are, with axis=1 or axis=-1")
         axis = core.normal_axis(input, -1 if axis is None else axis)
         smoothing = check_fraction("label_smoothing", label_smoothing)
-        target, logs = lift(graph, target), wide_float(input).log_softmax(axis)
+        target, logs = lift(graph, target), widened(input).log_softmax(axis)
         weights = None if weight is None else _class_weights(input, axis, weight)
         if is_float(target.dtype):
             losses = _against_probabilities(-logs, _probabilities(input, target), axis, weights, smoothing)
@@ -117,7 +116,7 @@ def _probabilities(logits: Value, target: Value) -> Value:
         f"the target is {target._type}, and the logits are {logits._type}. "
         'Give integer labels (.astype("int64")), or probabilities of the logits\' shape'
     )
-    return of_shape(wide_float(target), core.dims(logits), problem)
+    return of_shape(widened(target), core.dims(logits), problem)
 
 
 def _labels(logits: Value, axis: int, labels: Value) -> Value:
@@ -160,7 +159,7 @@ def _scaled(losses: Value, name: str, weight: Operand | None, input: Value) -> V
 
 def _operand(input: Value, operand: Operand) -> Value:
     dtype = at_least_float32(input.dtype) if is_float(input.dtype) else input.dtype
-    return wide_float(lift(input._graph, operand, dtype))
+    return widened(lift(input._graph, operand, dtype))
 
 
 def _reduce(losses: Value, reduction: Reduction) -> Value:

@@ -11,7 +11,7 @@ from builder._ir.array.core import op
 from builder._ir.dim import size_of
 from builder._ir.literals import lift
 from builder._ir.value import Value
-from builder._ops.common import size_value, unless_above
+from builder._ops.assertions import checked_zero
 from builder._util.errors import BuildError
 from verify._exports import INT64, Shape, Size, differ, shapes_differ
 
@@ -59,7 +59,7 @@ def is_misplaced(size: Size, wanted: Size, shape: Shape) -> bool:
 
 def _checked(value: Value, mismatches: Value, problem: str) -> Value:
     """`value`, in a graph whose run fails if any of `mismatches` is true."""
-    zero = unless_above(mismatches.sum(), size_value(value, 0), f"{problem}.")
+    zero = checked_zero(mismatches.sum() > 0, f"{problem}.")
     return op("Where", zero == 0, value, 0)
 
 

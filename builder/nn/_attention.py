@@ -9,11 +9,10 @@ from functools import reduce
 import numpy as np
 
 from builder._ir.array import core
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.literals import lift
 from builder._ir.value import Operand, Value
-from builder._ops.common import widened
 from builder._util.arguments import check_fraction, check_int
 from builder.nn._layer import Module
 from builder.nn._regularizers import Dropout

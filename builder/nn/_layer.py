@@ -15,6 +15,7 @@ from builder._ir.graph import Graph
 from builder._ir.literals import lift
 from builder._ir.scopes import open_scopes
 from builder._ir.value import Kind, MaybeNone, Operand, Value
+from builder._ops.assertions import runtime_assert
 from builder._util.arguments import check_int
 from builder._util.errors import BuildError
 from builder._util.journal import check_name
@@ -177,4 +178,4 @@ def _checked(x: Value, sizes: core.Dims) -> Value:
     """`x`, or a failed run if it has other sizes. A reshape alone would accept them swapped."""
     wrong = (core.op("Shape", x) != lift(x._graph, list(sizes))).any()
     meaning = f"{x.name!r} does not fit the layer's other inputs. Give it the shape [{', '.join(map(str, sizes))}]."
-    return x._graph.assume(core.runtime_assert(wrong, meaning, x), Type(x.dtype, tuple(map(size_of, sizes))))
+    return x._graph.assume(runtime_assert(wrong, meaning, x), Type(x.dtype, tuple(map(size_of, sizes))))

@@ -9,9 +9,8 @@ from typing import SupportsIndex
 import numpy as np
 
 from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.value import Value
-from builder._ops.common import widened
 from builder._ops.families.normalizations import centre, per_channel
 from builder._util.arguments import check_fraction, check_int
 from builder.nn._layer import Layer

@@ -8,12 +8,11 @@ import numpy as np
 
 from builder._ir import branches
 from builder._ir.array import core, random, reductions
-from builder._ir.array.core import op, stop_gradient
+from builder._ir.array.core import op, stop_gradient, widened
 from builder._ir.array.elementwise import where
 from builder._ir.literals import lift
 from builder._ir.statistics import mark_update
 from builder._ir.value import MaybeNone, Value
-from builder._ops.common import widened
 from builder._ops.families.normalizations import per_channel
 from builder._util.arguments import check_fraction
 from builder.nn._layer import Layer

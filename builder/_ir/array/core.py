@@ -15,7 +15,7 @@ from builder._ir.dim import Dim, SizeComparison
 from builder._ir.value import Value
 from builder._util.errors import BuildError
 from verify import Finding
-from verify._exports import INT64, DType, Type, elem_type, product, unknown
+from verify._exports import INT64, DType, Type, at_least_float32, elem_type, is_float, product, unknown
 
 if TYPE_CHECKING:
     from builder._ir.graph import Graph
@@ -103,6 +103,11 @@ def cast(x: Value, dtype: Any) -> Value:
     return x._graph.read(x) if x.dtype == dtype else op("Cast", x, to=elem_type(dtype))
 
 
+def widened(x: Value) -> Value:
+    """A float of under 32 bits as float32, and any other value as it is. float16 counts exactly only up to 2,048."""
+    return x.astype(at_least_float32(x.dtype) if is_float(x.dtype) else x.dtype)
+
+
 def full(graph: Graph, shape: Value | Dims, fill: float, dtype: DType) -> Value:
     if not isinstance(shape, Value) and not len(shape):
         return graph.constant(np.array(fill, dtype))
@@ -141,9 +146,3 @@ def guard(gathered: Value, meaning: str | None) -> Value:
     assert gathered._node
     gathered._node.guards = meaning
     return gathered
-
-
-def runtime_assert(wrong: Value, meaning: str, x: Value) -> Value:
-    """`x`, or a run that fails with `meaning` before anything reads it."""
-    zero = guard(op("Gather", [0], wrong.astype("int64")), meaning)
-    return shaped_like(x.reshape(op("Shape", x) + zero), x)

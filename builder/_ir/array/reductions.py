@@ -10,7 +10,7 @@ import numpy as np
 
 from builder._ir.array import core, shapes
 from builder._ir.value import Value
-from verify._exports import FLOAT32, INT64, at_least_float32, is_float
+from verify._exports import FLOAT32, INT64, is_float
 
 
 def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
@@ -29,7 +29,7 @@ def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
     axes = None if axis is None else shapes.axis_list(x, axis)
     if axes == []:
         return x._graph.read(x)
-    operand = x if name in ("max", "min") else wide_float(x)
+    operand = x if name in ("max", "min") else core.widened(x)
     return core.op(f"Reduce{name.title()}", operand, axes, keepdims=keepdims).astype(x.dtype)
 
 
@@ -41,7 +41,7 @@ def variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
 def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
     """The root of the variance. Its gradient on equal numbers is 0, as in PyTorch."""
     x = _floating(x)
-    wide = wide_float(x)
+    wide = core.widened(x)
     # The mean of equal numbers may be rounded. That of their distances from it is not, so the variance is exactly 0.
     squares = _wide_variance(wide - core.stop_gradient(wide.mean(axis, keepdims=True)), axis, ddof, keepdims)
     varies = (abs(squares) > 0).astype(squares.dtype)  # a factor, since opsets below 9 have no Where
@@ -50,7 +50,7 @@ def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
 
 def _wide_variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
     # Centring first keeps the digits that E[x²] - E[x]² would cancel.
-    x = wide_float(x)
+    x = core.widened(x)
     centred = x - x.mean(axis, keepdims=True)
     squares = centred * centred
     if not ddof:
@@ -66,12 +66,7 @@ def count_along(x: Value, axes: Sequence[int] | None) -> Any:
 
 def cumulative_sum(x: Value, axis: int | None) -> Value:
     x = _summable(x.ravel() if axis is None else x)
-    return core.op("CumSum", wide_float(x), shapes.axis_list(x, axis or 0)[0]).astype(x.dtype)
-
-
-def wide_float(x: Value) -> Value:
-    """A 16-bit float as float32, and any other value as it is. float16 counts exactly only up to 2,048."""
-    return x.astype(at_least_float32(x.dtype) if is_float(x.dtype) else x.dtype)
+    return core.op("CumSum", core.widened(x), shapes.axis_list(x, axis or 0)[0]).astype(x.dtype)
 
 
 def _position_of(name: str, x: Value, axis: int | None, keepdims: bool) -> Value:

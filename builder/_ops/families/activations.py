@@ -2,11 +2,10 @@
 
 import math
 
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import widened
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import REMARKS, gradient
 from builder._ops.versions import Rewritten, Unsupported, down_from, refuse_across
@@ -15,9 +14,6 @@ from verify._exports import is_float
 # Gradients
 #
 # A flat part selects zero rather than multiplying by it, so that an infinite cotangent stops there.
-
-
-REMARKS["Celu"] = "An `alpha` of 0 or less is refused."
 
 
 @gradient("Relu")
@@ -58,7 +54,7 @@ def selu(node: Node, g: Value) -> Value:
 
 
 def _exp_of_negative(x: Value) -> Value:
-    """Not from the result, in which exp(x) - 1 has rounded the tail away."""
+    """exp(min(x, 0)). It cannot be had from the node's output, where exp(x) - 1 has rounded small values away."""
     return op("Clip", x, None, 0).exp()
 
 
@@ -100,15 +96,20 @@ def _gelu(node: Node) -> Value:
 @decomposition("SwiGLU", "GeGLU")
 def _gated(node: Node) -> Value:
     gate, linear = map(widened, node.operands)
-    opened = op("Gelu", gate, **node.attrs) if node.op == "GeGLU" else _swish(node, gate)
-    return (opened * linear).astype(node.x.dtype)
+    activated = op("Gelu", gate, **node.attrs) if node.op == "GeGLU" else _scaled_silu(gate, node.attr("alpha"))
+    return (activated * linear).astype(node.x.dtype)
 
 
 @decomposition("Swish")
-def _swish(node: Node, x: Value | None = None) -> Value:
-    x = node.x if x is None else x
-    alpha: float = node.attr("alpha")
+def _swish(node: Node) -> Value:
+    return _scaled_silu(node.x, node.attr("alpha"))
+
+
+def _scaled_silu(x: Value, alpha: float) -> Value:
     return x * (x * alpha).sigmoid()
+
+
+REMARKS["Celu"] = "An `alpha` of 0 or less is refused."
 
 
 @decomposition("Celu")

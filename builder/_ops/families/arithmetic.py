@@ -6,21 +6,50 @@ from collections.abc import Callable
 from functools import reduce
 
 from builder._ir.array import core
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.broadcast import sum_to
-from builder._ops.common import widened
-from builder._ops.decompositions import DECOMPOSITIONS, decomposition
-from builder._ops.gradients import CONSTANT_PIECES, ZERO, gradient
+from builder._ops.decompositions import DECOMPOSITIONS, decompose, decomposition
+from builder._ops.gradients import CONSTANT_PIECES, ZERO, InputRule, gradient
 from builder._ops.versions import Rewritten, down_from, emit_at, refuse_across
 from verify._exports import is_float
 
-# Gradients
-
-
 _Formula = Callable[[Value, Value], Value]
+
+# The slope of each function, from its argument and its result.
+_SLOPES: dict[str, _Formula] = {
+    "Abs": lambda x, y: x.sign(),
+    "Reciprocal": lambda x, y: -y * y,
+    "Exp": lambda x, y: y,
+    "Expm1": lambda x, y: x.exp(),
+    "Erf": lambda x, y: (math.log(2 / math.sqrt(math.pi)) - x * x).exp(),
+    "Sin": lambda x, y: x.cos(),
+    "Cos": lambda x, y: -x.sin(),
+    "Tan": lambda x, y: 1 + y * y,
+    "Sinh": lambda x, y: op("Cosh", x),
+    "Cosh": lambda x, y: op("Sinh", x),
+    "Tanh": lambda x, y: 1 - y * y,
+    "Sigmoid": lambda x, y: y * (1 - y),
+    "Softplus": lambda x, y: x.sigmoid(),
+    "Softsign": lambda x, y: (1 + abs(x)) ** -2,
+}
+# One over the slope. onnxruntime's optimizer can lose an input when it turns g * (1 / x) into a division itself.
+_INVERSE_SLOPES: dict[str, _Formula] = {
+    "Sqrt": lambda x, y: 2 * y,
+    "Log": lambda x, y: x,
+    "Log1p": lambda x, y: 1 + x,
+    "Asin": lambda x, y: (1 - x * x).sqrt(),
+    "Acos": lambda x, y: -(1 - x * x).sqrt(),
+    "Atan": lambda x, y: 1 + x * x,
+    "Asinh": lambda x, y: (x * x + 1).sqrt(),
+    "Acosh": lambda x, y: (x * x - 1).sqrt(),
+    "Atanh": lambda x, y: 1 - x * x,
+}
+
+
+# Gradients
 
 
 @gradient("Identity", "Add", "Sub", "Mod", "Expand")
@@ -40,7 +69,7 @@ def subtrahend(node: Node, g: Value) -> Value:
 
 
 def _summed(g: Value, like: Value) -> Value:
-    """The driver undoes broadcasting last. A rule that does so sooner works on fewer elements."""
+    """`g`, summed to the shape of `like`. Autodiff would do that after the rule, but doing it early saves work."""
     return g if like.shape is None else core.shaped_like(sum_to(g, like), like)
 
 
@@ -92,46 +121,17 @@ def exponent(node: Node, g: Value) -> Value:
     return (g * node.y * where((base == 0) & (exponent >= 0), 1, base).log()).astype(exponent.dtype)
 
 
-def _chain(apply: Callable[[Value, Value], Value], formula: _Formula) -> Callable[[Node, Value], Value]:
+def _chain_rule(apply: Callable[[Value, Value], Value], formula: _Formula) -> InputRule:
     def rule(node: Node, g: Value) -> Value:
         return apply(g, formula(node.x, node.y))
 
     return rule
 
 
-# The slope of each function, from its argument and its result.
-_SLOPES: dict[str, _Formula] = {
-    "Abs": lambda x, y: x.sign(),
-    "Reciprocal": lambda x, y: -y * y,
-    "Exp": lambda x, y: y,
-    "Expm1": lambda x, y: x.exp(),
-    "Erf": lambda x, y: (math.log(2 / math.sqrt(math.pi)) - x * x).exp(),
-    "Sin": lambda x, y: x.cos(),
-    "Cos": lambda x, y: -x.sin(),
-    "Tan": lambda x, y: 1 + y * y,
-    "Sinh": lambda x, y: op("Cosh", x),
-    "Cosh": lambda x, y: op("Sinh", x),
-    "Tanh": lambda x, y: 1 - y * y,
-    "Sigmoid": lambda x, y: y * (1 - y),
-    "Softplus": lambda x, y: x.sigmoid(),
-    "Softsign": lambda x, y: (1 + abs(x)) ** -2,
-}
-# One over the slope. onnxruntime's optimizer can lose an input when it turns g * (1 / x) into a division itself.
-_INVERSE_SLOPES: dict[str, _Formula] = {
-    "Sqrt": lambda x, y: 2 * y,
-    "Log": lambda x, y: x,
-    "Log1p": lambda x, y: 1 + x,
-    "Asin": lambda x, y: (1 - x * x).sqrt(),
-    "Acos": lambda x, y: -(1 - x * x).sqrt(),
-    "Atan": lambda x, y: 1 + x * x,
-    "Asinh": lambda x, y: (x * x + 1).sqrt(),
-    "Acosh": lambda x, y: (x * x - 1).sqrt(),
-    "Atanh": lambda x, y: 1 - x * x,
-}
-for name, slope in _SLOPES.items():
-    gradient(name)(_chain(operator.mul, slope))
-for name, inverse in _INVERSE_SLOPES.items():
-    gradient(name)(_chain(operator.truediv, inverse))
+for _op, _slope in _SLOPES.items():
+    gradient(_op)(_chain_rule(operator.mul, _slope))
+for _op, _inverse in _INVERSE_SLOPES.items():
+    gradient(_op)(_chain_rule(operator.truediv, _inverse))
 ZERO.update(dict.fromkeys(["Floor", "Ceil", "Round", "Sign"], CONSTANT_PIECES))
 
 
@@ -194,18 +194,18 @@ def shift_within_the_width(node: Node) -> Rewritten:
     return [emit_at(27, node, [x, amount * within])[0] * within]
 
 
-@down_from(8, "Sum", "Mean", "Max", "Min")
-def broadcast_first(node: Node) -> Rewritten:
-    if all(core.same_shape(operand, node.x) for operand in node.operands):
-        return None
-    if node.op in DECOMPOSITIONS:
-        return DECOMPOSITIONS[node.op](node)
-    ones: Value = reduce(lambda a, b: a * b, [core.full_like(operand, 1) for operand in node.operands])
-    return emit_at(7, node, [operand * ones for operand in node.operands])
-
-
 def _broadcasts(node: Node) -> bool:
     return not all(core.same_shape(operand, node.x) for operand in node.operands)
+
+
+@down_from(8, "Sum", "Mean", "Max", "Min")
+def broadcast_first(node: Node) -> Rewritten:
+    if not _broadcasts(node):
+        return None
+    if node.op in DECOMPOSITIONS:
+        return decompose(node)
+    ones: Value = reduce(lambda a, b: a * b, [core.full_like(operand, 1) for operand in node.operands])
+    return emit_at(7, node, [operand * ones for operand in node.operands])
 
 
 refuse_across(7, "Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less", touches=_broadcasts)

@@ -1,4 +1,4 @@
-"""Attention and RotaryEmbedding."""
+"""Attention."""
 
 import math
 from collections.abc import Sequence
@@ -7,25 +7,21 @@ from typing import Any
 
 from onnx import TensorProto
 
-from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array import core
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.literals import lift
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import ranked, widened
+from builder._ops.common import ranked
 from builder._ops.decompositions import decompose, decomposition
 from builder._ops.gradients import REMARKS
 from builder._ops.versions import Rewritten, down_from, emit_at, up_to
 
-# Gradients
+# Decompositions
 
 
 REMARKS["Attention"] = "It needs the rank of the mask, and with `q_num_heads` that of Q, K or V."
-REMARKS["RotaryEmbedding"] = "With `num_heads` it needs the rank of X."
-
-
-# Decompositions
 
 
 @decomposition("Attention")
@@ -44,7 +40,7 @@ def _attention(node: Node) -> Sequence[Value]:
     capped = (raw / cap).tanh() * cap if cap > 0 else raw
     bias = _bias(node, raw, core.dims(k)[2])
     biased = capped if bias is None else capped + bias
-    weights = _softmax(node, biased) if bias is None or _sees_a_key(node) else _guarded_softmax(node, capped, bias)
+    weights = _softmax(node, biased) if bias is None or _sees_a_key(node) else _masked_softmax(node, capped, bias)
 
     y = _by_groups(weights, values.astype(wide.dtype))
     if rank == 3:
@@ -125,31 +121,10 @@ def _softmax(node: Node, scores: Value) -> Value:
     return scores.astype("float64" if precise else scores.dtype).softmax().astype(scores.dtype)
 
 
-def _guarded_softmax(node: Node, scores: Value, bias: Value) -> Value:
-    """Zeros for a query that sees no key."""
-    blind = bias.max(-1, keepdims=True) == -math.inf
-    return _softmax(node, where(blind, 0, scores + bias)) * (~blind).astype(scores.dtype)
-
-
-@decomposition("RotaryEmbedding")
-def _rotary_embedding(node: Node) -> Value:
-    x, positions = ranked(node.x, None if node.attr("num_heads") else 4), node.input(3)
-    heads_axis = 1 if x.ndim == 4 else 2
-    if x.ndim == 3:
-        batch, length, hidden = core.dims(x)
-        x = x.reshape(batch, length, node.attr("num_heads"), hidden // node.attr("num_heads"))
-    cos, sin = (
-        ranked(cache if positions is None else op("Gather", cache, positions), 3).unsqueeze(heads_axis)
-        for cache in node.operands[1:3]
-    )
-    *outer, width = core.dims(x)
-    turned = node.attr("rotary_embedding_dim") or width
-    pair_axis, pair_shape = (4, [turned // 2, 2]) if node.attr("interleaved") else (3, [2, turned // 2])
-    pairs = shapes.crop(x, [3], [0], [turned]).reshape(*outer, *pair_shape)
-    real, imaginary = x._graph.emit("Split", [pairs, [1, 1]], {"axis": pair_axis}, 2)
-    cos, sin = cos.unsqueeze(pair_axis), sin.unsqueeze(pair_axis)
-    y = op("Concat", cos * real - sin * imaginary, sin * real + cos * imaginary, axis=pair_axis).reshape(*outer, turned)
-    return shapes.reshape_like(y if turned == width else op("Concat", y, x[..., turned:], axis=3), node.x)
+def _masked_softmax(node: Node, scores: Value, bias: Value) -> Value:
+    """The softmax of the biased scores, with zeros instead of NaN for a query that sees no key."""
+    all_masked = bias.max(-1, keepdims=True) == -math.inf
+    return _softmax(node, where(all_masked, 0, scores + bias)) * (~all_masked).astype(scores.dtype)
 
 
 # Versions
@@ -182,7 +157,7 @@ def attend_without_padding(node: Node) -> Rewritten:
 
 
 @up_to(25, "Attention")
-def drop_idle_head_counts(node: Node) -> Rewritten:
+def drop_unused_head_counts(node: Node) -> Rewritten:
     if node.x.shape is None or node.x.ndim == 3:
         return None
     return emit_at(25, node, node.inputs, q_num_heads=None, kv_num_heads=None)

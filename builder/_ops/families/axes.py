@@ -1,12 +1,14 @@
-"""The axes of reductions and their like, which older opsets take as attributes, or only from the front."""
+"""The versions of ops that take axes: older opsets take them as attributes, and allow no negative ones."""
 
 import numpy as np
 
 from builder._ir.node import Node
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, known_rank, up_to
 
-_REDUCTIONS = [f"Reduce{name}" for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod")]
-_REDUCTIONS.append("ReduceSumSquare")
+# All but ReduceSum, whose axes became an input earlier.
+_REDUCTIONS = [
+    f"Reduce{name}" for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+]
 
 
 def _axes_version(node: Node) -> int:

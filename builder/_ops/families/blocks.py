@@ -6,9 +6,9 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.decompositions import DECOMPOSITIONS, decomposition
-from builder._ops.families.interpolation import add_at
-from builder._ops.families.resize import element
+from builder._ops.common import element, first_int
+from builder._ops.decompositions import decompose, decomposition
+from builder._ops.scatter_add import add_at
 from builder._ops.versions import Rewritten, Unsupported, down_from
 from verify._exports import at_least_float32, read_windows
 
@@ -38,7 +38,7 @@ def _space_to_depth(node: Node) -> Value:
 def _col_to_im(node: Node) -> Value:
     """Adds up the blocks one axis at a time."""
     x, image_shape, block_shape = node.operands
-    rank = next((size for size in (image_shape.size, block_shape.size) if isinstance(size, int)), None)
+    rank = first_int(image_shape.size, block_shape.size)
     if rank is None:
         raise Unsupported("The number of spatial axes is unknown. Give image_shape a fixed length.")
     sizes, kernel = ([element(vector, axis) for axis in range(rank)] for vector in (image_shape, block_shape))
@@ -63,4 +63,4 @@ def _col_to_im(node: Node) -> Value:
 @down_from(11, "DepthToSpace")
 @down_from(28, "SpaceToDepth")
 def reorder_by_reshaping(node: Node) -> Rewritten:
-    return DECOMPOSITIONS[node.op](node) if node.attr("mode") == "CRD" else None
+    return decompose(node) if node.attr("mode") == "CRD" else None

@@ -6,8 +6,8 @@ from functools import reduce
 
 import numpy as np
 
-from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array import shapes
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
@@ -15,7 +15,7 @@ from builder._ops.common import fits_an_attribute, fixed_number, largest
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import gradient, joint_gradient
 from builder._ops.versions import Rewritten, down_from, emit_at, up_to
-from verify._exports import FLOAT32, at_least_float32, is_float
+from verify._exports import FLOAT32, is_float
 
 # Gradients
 
@@ -91,13 +91,13 @@ def compare_integers_as_floats(node: Node) -> Rewritten:
 
 @down_from(9, "IsNaN")
 def compare_with_both_infinities(node: Node) -> Rewritten:
-    x = node.x.astype(at_least_float32(node.x.dtype))
+    x = widened(node.x)
     return [~((x < math.inf) | (x > -math.inf))]
 
 
 @down_from(20, "IsInf")
 def widen_narrow_floats(node: Node) -> Rewritten:
-    return emit_at(19, node, [node.x.astype(at_least_float32(node.x.dtype))])
+    return emit_at(19, node, [widened(node.x)])
 
 
 @down_from(10, "IsInf")
@@ -127,7 +127,7 @@ def clip_integers(node: Node) -> Rewritten:
 def limits_to_inputs(node: Node) -> Rewritten:
     """An omitted limit was the end of float32's range, and is now that of the input's dtype."""
     read = node.attr if node.x.dtype == np.float64 else node.attrs.get
-    return [core.op("Clip", node.x, read("min"), read("max"))]
+    return [op("Clip", node.x, read("min"), read("max"))]
 
 
 @down_from(11, "Clip")
@@ -139,4 +139,4 @@ def limits_to_attributes(node: Node) -> Rewritten:
     low, high = (end if limit is None else fixed_number(limit) for limit, end in zip(limits, ends, strict=True))
     if all(isinstance(limit, float) and fits_an_attribute(limit) for limit in (low, high)):
         return emit_at(10, node, [x], min=min(low, high), max=high)
-    return [core.op("Min", core.op("Max", x, low), high)]
+    return [op("Min", op("Max", x, low), high)]

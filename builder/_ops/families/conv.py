@@ -1,9 +1,8 @@
-"""Convolutions."""
+"""Conv and ConvTranspose. A tap is one position of the kernel."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 from attrs import evolve
@@ -12,26 +11,16 @@ from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import shifted_slices
-from builder._ops.decompositions import DECOMPOSITIONS, decomposition
 from builder._ops.gradients import REMARKS, gradient
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, up_to
 from verify._exports import Window, read_windows
 
-# Gradients
-#
-# Conv computes y[n, m, i] = sum over c and k of x[n, c, i * stride + k * dilation] * w[m, c, k].
-# Its gradient for x sends each y back through the same taps, which is a ConvTranspose. Its gradient for
-# w sums over n and i instead: a Conv of x with g, in which batch and channels trade places, and so do
-# stride and dilation. On large inputs a matrix product for each tap is faster. ConvTranspose is the same
-# sum with x and y exchanged.
-
-
+# The weight gradient takes a matrix product for each tap on images this large, with kernels this small.
 _MOST_TAPS, LARGE_IMAGE = 27, 4096
-REMARKS["ConvTranspose"] = (
-    "Refused where implementations disagree: an output_shape that asks a SAME auto_pad for negative pads, or that "
-    "before opset 11 may need an odd pad."
-)
+
+
+def _windows(node: Node) -> list[Window]:
+    return read_windows(node.attr, node.attr("kernel_shape") or core.dims(node.operands[1])[2:])
 
 
 def padding(window: Window, size: Any) -> tuple[Any, Any]:
@@ -43,6 +32,38 @@ def padding(window: Window, size: Any) -> tuple[Any, Any]:
         return window.split_padding(total)
     # SAME never crops. The quotient is -1 for a negative total, and else 0.
     return window.split_padding(total * (1 + total // (window.stride + window.extent)))
+
+
+def _transposed_padding(node: Node) -> list[tuple[Any, Any]]:
+    """What a ConvTranspose trims before and after each axis, with `auto_pad` and `output_shape` worked out.
+
+    An `output_shape` beyond the natural size adds elements at the end, which is a negative amount here.
+    """
+    x, windows = node.x, _windows(node)
+    extras, shape = node.attr("output_padding") or [0] * len(windows), node.attr("output_shape")
+    if not shape and not windows[0].same:
+        return [(window.begin, window.end) for window in windows]
+    pairs = []
+    for axis, (window, extra) in enumerate(zip(windows, extras, strict=True), -len(windows)):
+        count = core.dims(x)[axis]
+        total = window.span(count) + extra - (shape[axis] if shape else count * window.stride)
+        if isinstance(total, int) and total < 0 and window.same and shape:
+            raise Unsupported(
+                "Implementations disagree on auto_pad where it asks for negative pads. Give explicit pads."
+            )
+        trimmed = max(total, 0) if isinstance(total, int) else op("Where", total > 0, total, 0)
+        begin = trimmed // 2 if window.auto_pad == "SAME_UPPER" else trimmed - trimmed // 2
+        pairs.append((begin, total - begin))
+    return pairs
+
+
+# Gradients
+#
+# Conv computes y[n, m, i] = sum over c and k of x[n, c, i * stride + k * dilation] * w[m, c, k].
+# Its gradient for x sends each y back through the same taps, which is a ConvTranspose. Its gradient for
+# w sums over n and i instead: a Conv of x with g, in which batch and channels trade places, and so do
+# stride and dilation. On large inputs a matrix product for each tap is faster. ConvTranspose is the same
+# sum with x and y exchanged.
 
 
 def spread(g: Value, w: Value, windows: Sequence[Window], sizes: core.Dims, group: int) -> Value:
@@ -83,7 +104,7 @@ def _kernel_gradient(x: Value, g: Value, windows: Sequence[Window], group: int) 
 
 
 def _is_faster_by_taps(x: Value, g: Value, windows: Sequence[Window]) -> bool:
-    """Conv has no fast kernel for a window as large as `g`. Slices with steps need opset 10."""
+    """Whether a product for each tap beats a Conv, which is slow for a window as large as `g`. It needs opset 10."""
     taps, size = math.prod(window.kernel for window in windows), math.prod(core.dims(x)[1:])
     few = isinstance(taps, int) and taps <= _MOST_TAPS and isinstance(x.shape[1], int) and isinstance(g.shape[1], int)
     return few and g._graph.opset >= 10 and (not isinstance(size, int) or size >= LARGE_IMAGE)
@@ -108,13 +129,9 @@ def _steps(windows: Sequence[Window]) -> dict[str, list[int]]:
     return {"strides": [w.stride for w in windows], "dilations": [w.dilation for w in windows]}
 
 
-def _windows(node: Node) -> list[Window]:
-    return read_windows(node.attr, node.attr("kernel_shape") or core.dims(node.operands[1])[2:])
-
-
 def _untrimmed(node: Node, g: Value) -> tuple[Value, list[Window]]:
     """A ConvTranspose's cotangent, and the windows with fixed pads that lead from there back to its input."""
-    pairs = transposed_padding(node)
+    pairs = _transposed_padding(node)
     if not all(isinstance(amount, int) for pair in pairs for amount in pair):
         g, pairs = g.pad(pairs, axes=range(2, 2 + len(pairs))), [(0, 0)] * len(pairs)
     trims = zip(_windows(node), pairs, strict=True)
@@ -130,6 +147,12 @@ def conv_input(node: Node, g: Value) -> Value:
 @gradient("Conv", of=1)
 def conv_weight(node: Node, g: Value) -> Value:
     return _kernel_gradient(node.x, g, _windows(node), node.attr("group"))
+
+
+REMARKS["ConvTranspose"] = (
+    "Refused where implementations disagree: an output_shape that asks a SAME auto_pad for negative pads, or that "
+    "before opset 11 may need an odd pad."
+)
 
 
 @gradient("ConvTranspose")
@@ -152,62 +175,14 @@ def bias(node: Node, g: Value) -> Value:
     return g.sum([0, *range(2, g.ndim)])
 
 
-# Decompositions
-
-
-@decomposition("CausalConvWithState")
-def _causal_conv(node: Node) -> Sequence[Value]:
-    (x, w, *_), bias, past = node.operands, node.input(2), node.input(3)
-    length, taps, dilation = core.dims(x)[2], core.dims(w)[2], node.attr("dilation") or 1
-    history = (taps - 1) * dilation
-    whole = x.pad([history, 0], axes=[2]) if past is None else op("Concat", past, x, axis=2)
-    if isinstance(taps, int):
-        shifted = shifted_slices(whole, 2, range(0, history + 1, dilation), length)
-        y = reduce(lambda a, b: a + b, (part * w[:, :, tap] for tap, part in enumerate(shifted)))
-    else:
-        positions = core.arange(x._graph, taps).unsqueeze(1) * dilation + core.arange(x._graph, length)
-        y = (whole[:, :, positions] * w.swapaxes(1, 2)).sum(2)
-    y = y if bias is None else y + bias.unsqueeze(1)
-    return [y if node.attr("activation") == "none" else y * y.sigmoid(), whole[:, :, length:]]
-
-
 # Versions
-
-
-@down_from(29, "CausalConvWithState")
-def dilate_by_slicing(node: Node) -> Rewritten:
-    return DECOMPOSITIONS[node.op](node) if node.attr("dilation") != 1 else None
-
-
-def transposed_padding(node: Node) -> list[tuple[Any, Any]]:
-    """What a ConvTranspose trims before and after each axis, with `auto_pad` and `output_shape` worked out.
-
-    An `output_shape` beyond the natural size adds elements at the end, which is a negative amount here.
-    """
-    x, w, *_ = node.operands
-    windows = read_windows(node.attr, node.attr("kernel_shape") or core.dims(w)[2:])
-    extras, shape = node.attr("output_padding") or [0] * len(windows), node.attr("output_shape")
-    if not shape and not windows[0].same:
-        return [(window.begin, window.end) for window in windows]
-    pairs = []
-    for axis, (window, extra) in enumerate(zip(windows, extras, strict=True), -len(windows)):
-        count = core.dims(x)[axis]
-        total = window.span(count) + extra - (shape[axis] if shape else count * window.stride)
-        if isinstance(total, int) and total < 0 and window.same and shape:
-            raise Unsupported(
-                "Implementations disagree on auto_pad where it asks for negative pads. Give explicit pads."
-            )
-        trimmed = max(total, 0) if isinstance(total, int) else op("Where", total > 0, total, 0)
-        begin = trimmed // 2 if window.auto_pad == "SAME_UPPER" else trimmed - trimmed // 2
-        pairs.append((begin, total - begin))
-    return pairs
 
 
 @up_to(11, "ConvTranspose")
 def check_the_odd_pad(node: Node) -> Rewritten:
     """With `output_shape`, version 1 puts an odd pad on the other side. onnxruntime treats it as version 11."""
     if node.attr("output_shape") and not all(
-        isinstance(begin, int) and (begin == end or end < 0) for begin, end in transposed_padding(node)
+        isinstance(begin, int) and (begin == end or end < 0) for begin, end in _transposed_padding(node)
     ):
         raise Unsupported(
             "Implementations disagree on where output_shape puts an odd pad before 11. Give explicit pads."
@@ -219,7 +194,7 @@ def check_the_odd_pad(node: Node) -> Rewritten:
 def state_the_pads(node: Node) -> Rewritten:
     if not node.attr("output_shape") and not node.attr("auto_pad").startswith("SAME"):
         return None
-    begins, ends = zip(*transposed_padding(node), strict=True)
+    begins, ends = zip(*_transposed_padding(node), strict=True)
     if not all(isinstance(begin, int) for begin in begins):
         raise Unsupported("Its pads depend on sizes that are known only at run time.")
     extras = node.attr("output_padding") or [0] * len(ends)

@@ -9,6 +9,7 @@ from builder._ops.common import ranked
 from builder._ops.gradients import REMARKS, gradient
 
 _MOST_BY_MINORS = 8
+
 REMARKS["Det"] = (
     "It needs the rank of X, and is right for singular matrices too. With a symbolic size n it takes n⁴ elements of "
     f"memory. With a fixed size above {_MOST_BY_MINORS} it takes n², but second derivatives need a regular matrix."

@@ -1,4 +1,4 @@
-"""Einsum and GroupedMatMul, in matrix products."""
+"""Einsum, decomposed into matrix products."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,16 +13,6 @@ from builder._ir.value import Value
 from builder._ops.common import ranked
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import REMARKS
-
-# Gradients
-
-
-REMARKS["Einsum"] = "An operand under an ellipsis needs a known rank."
-REMARKS["GroupedMatMul"] = "Its gradient multiplies every row by every group."
-
-
-# Decompositions
-
 
 # A letter, or for an axis under the ellipsis its place from the end, so that such axes align as in a broadcast.
 Label = str | int
@@ -52,6 +42,9 @@ class _Term:
         gone = [axis for axis, label in enumerate(labels) if label not in kept or labels.index(label) < axis]
         summed = op("ReduceSum", x, gone, keepdims=0) if gone else x
         return _Term(summed, [label for axis, label in enumerate(labels) if axis not in gone])
+
+
+REMARKS["Einsum"] = "An operand under an ellipsis needs a known rank."
 
 
 @decomposition("Einsum")
@@ -110,15 +103,3 @@ def _as_matrices(term: _Term, batch: Sequence[Label], rows: Sequence[Label], col
     if len(rows) == len(columns) == 1:
         return x
     return x.reshape(*term.sizes(batch), math.prod(term.sizes(rows)), math.prod(term.sizes(columns)))
-
-
-@decomposition("GroupedMatMul")
-def _grouped_matmul(node: Node) -> Value:
-    """Every row meets every group, since gathering a matrix for each row would take far more memory."""
-    x, weights, chosen = (ranked(each, rank) for each, rank in zip(node.operands, (2, 3, 2), strict=False))
-    products = x @ (weights.swapaxes(1, 2) if node.attr("transB") else weights)
-    if (bias := node.input(3)) is not None:
-        products = products + bias.unsqueeze(1)
-    groups, rows, width = core.dims(products)
-    places = chosen.astype("int64") * rows + core.arange(x._graph, rows).unsqueeze(1)
-    return op("Gather", products.reshape(groups * rows, width), places)

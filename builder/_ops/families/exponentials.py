@@ -3,22 +3,13 @@
 import math
 
 from builder._ir.array import core
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import ranked, widened
+from builder._ops.common import ranked
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import REMARKS
-
-# Gradients
-
-
-REMARKS["LogCumSumExp"] = "It needs the rank of X. An axis of symbolic size may have up to 2³¹ elements."
-
-
-# Decompositions
-
 
 _LONGEST_AXIS = 2**31
 
@@ -43,9 +34,12 @@ def _expm1(node: Node) -> Value:
     return where(rounded == 1, x, (rounded - 1) * correction).astype(node.x.dtype)
 
 
+REMARKS["LogCumSumExp"] = "It needs the rank of X. An axis of symbolic size may have up to 2³¹ elements."
+
+
 @decomposition("LogCumSumExp")
 def _log_cumulative_sum_exp(node: Node) -> Value:
-    """Each pass doubles the run that an element sums. No one shift would keep every prefix from underflowing."""
+    """A parallel prefix sum, whose reach doubles in each pass. No single shift keeps every prefix from underflowing."""
     y, axis = widened(ranked(node.x)), node.attr("axis")
     length = core.dims(y)[axis]
     reach = 1

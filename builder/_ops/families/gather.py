@@ -9,43 +9,12 @@ from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import ranked, widened
-from builder._ops.families.generators import positions_along
+from builder._ops.common import positions_along, ranked
 from builder._ops.gradients import gradient
+from builder._ops.scatter_add import by_tracing, scatter_along, scatter_into_zeros
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, known_rank, up_to
 
 # Gradients
-#
-# Every sum over repeated indices is a ScatterElements: onnxruntime's ScatterND loses updates when it
-# runs on several threads.
-
-
-def scatter_along(
-    g: Value, positions: Value, axis: int, size: Any, *, repeats: bool, guards: str | None = None
-) -> Value:
-    """Zeros with `size` along `axis`, to which each slice of `g` is added at its position."""
-    sizes = core.dims(g)
-    line = positions.reshape([sizes[axis] if other == axis else 1 for other in range(g.ndim)])
-    return _into_zeros([*sizes[:axis], size, *sizes[axis + 1 :]], shapes.expand_like(line, g), g, axis, repeats, guards)
-
-
-def by_tracing(node: Node, g: Value, *, repeats: bool) -> Value:
-    """The gradient of any op that only moves elements: it is applied to their positions instead."""
-    x = node.x
-    positions = shapes.reshape_like(core.arange(g._graph, x.size), x)
-    settings = [None if node.op == "Pad" and index == 2 else each for index, each in enumerate(node.inputs)]
-    moved = op(node.op, positions, *settings[1:], **node.attrs)
-    return shapes.reshape_like(scatter_along(g.ravel(), moved.ravel(), 0, x.size, repeats=repeats), x)
-
-
-def _into_zeros(
-    shape: Value | core.Dims, indices: Value, g: Value, axis: int, repeats: bool, guards: str | None
-) -> Value:
-    """Without a reduction, a scatter is faster, and exists from opset 11. onnxruntime cannot add float16s in one."""
-    updates = widened(g) if repeats else g
-    zeros = core.full(g._graph, shape, 0, updates.dtype)
-    summed = op("ScatterElements", zeros, indices, updates, axis=axis, reduction="add" if repeats else None)
-    return core.guard(summed, guards).astype(g.dtype)
 
 
 def _may_repeat(indices: Value, size: Any) -> bool:
@@ -71,7 +40,7 @@ def gather_elements(node: Node, g: Value) -> Value:
     data, indices = node.operands
     axis = node.attr("axis")
     repeats = indices.shape is None or indices.shape[axis] != 1
-    return _into_zeros(core.shape_of(data), indices, g, axis, repeats, node.guards)
+    return scatter_into_zeros(core.shape_of(data), indices, g, axis, repeats, node.guards)
 
 
 @gradient("GatherND")

@@ -7,8 +7,9 @@ from builder._ir.array.core import op
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.common import tiled
 from builder._ops.gradients import NO_FLOAT_INPUT, ONLY_SHAPE, ZERO, gradient
-from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at
+from builder._ops.versions import Rewritten, down_from, emit_at, known_rank
 from verify._exports import FLOAT32, INT64, is_float
 
 # Gradients
@@ -16,8 +17,8 @@ from verify._exports import FLOAT32, INT64, is_float
 
 @gradient("OneHot")
 @gradient("OneHot", "Range", of=1)
-def counted_in_whole_numbers(node: Node, g: Value) -> None:
-    return None
+def piecewise_constant(node: Node, g: Value) -> None:
+    """Indices, depth and limit only decide whole numbers."""
 
 
 @gradient("OneHot", of=2)
@@ -47,18 +48,10 @@ ZERO.update(dict.fromkeys(["Constant", "ConstantOfShape", "TfIdfVectorizer"], NO
 @down_from(11, "OneHot")
 def count_classes_from_the_front(node: Node) -> Rewritten:
     indices, depth, values = node.operands
-    whole, axis = indices.astype(INT64), node.attr("axis")
-    if axis < -1 and indices.shape is None:
-        raise Unsupported("The rank of its input is unknown.")
-    wrapped = where(whole < 0, whole + depth.astype(INT64).reshape([]), whole).astype(indices.dtype)
-    return emit_at(10, node, [wrapped, depth, values], axis=axis if axis >= -1 else axis + indices.ndim + 1)
-
-
-def tiled(fill: np.ndarray, shape: Value) -> Value:
-    if shape.shape is None or not isinstance(rank := shape.shape[0], int):
-        raise Unsupported("The length of its shape is unknown.")
-    one = shape._graph.constant(fill.reshape([1] * rank))
-    return op("Tile", one, shape) if rank else one
+    integers, axis = indices.astype(INT64), node.attr("axis")
+    axis = axis if axis >= -1 else axis + known_rank(indices) + 1
+    wrapped = where(integers < 0, integers + depth.astype(INT64).reshape([]), integers).astype(indices.dtype)
+    return emit_at(10, node, [wrapped, depth, values], axis=axis)
 
 
 @down_from(9, "ConstantOfShape")
@@ -75,8 +68,3 @@ def number_the_positions(node: Node) -> Rewritten:
     count = op("Div", limit - start + delta - where(delta < 0, -1, core.full_like(delta, 1)), delta)
     positions = op("NonZero", core.full(start._graph, where(count < 0, 0, count), 1, FLOAT32)).squeeze(0)
     return [(start + positions * delta).astype(node.x.dtype)]
-
-
-def positions_along(x: Value, axis: int) -> Value:
-    """0, 1, 2... along one axis of `x`, shaped to broadcast against it."""
-    return core.arange(x._graph, core.dims(x)[axis]).unsqueeze(list(range(1, x.ndim - axis)))

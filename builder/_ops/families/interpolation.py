@@ -65,11 +65,3 @@ def corners(x: Value, images: Value, taps: Sequence[Sequence[Tap]], *, zeros: bo
 
 def interpolate(x: Value, images: Value, taps: Sequence[Sequence[Tap]], *, zeros: bool) -> Value:
     return reduce(lambda a, b: a + b, corners(x, images, taps, zeros=zeros))
-
-
-def add_at(updates: Value, positions: Value, axis: int, size: Any) -> Value:
-    """Zeros with `size` along `axis`, to which each slice of `updates` is added at its position."""
-    sizes = core.dims(updates)
-    line = positions.reshape([sizes[axis] if other == axis else 1 for other in range(len(sizes))])
-    zeros = core.full(updates._graph, [*sizes[:axis], size, *sizes[axis + 1 :]], 0, updates.dtype)
-    return op("ScatterElements", zeros, op("Expand", line, sizes), updates, axis=axis, reduction="add")

@@ -5,11 +5,11 @@ from typing import Any
 
 from builder._ir import loops
 from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.literals import lift
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import ranked, widened
+from builder._ops.common import ranked
 from builder._ops.decompositions import decomposition
 from builder._ops.versions import refuse_across
 

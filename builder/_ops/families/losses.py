@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from builder._ir.array import core
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import widened
 from builder._ops.decompositions import decomposition
 
 

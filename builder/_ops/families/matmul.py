@@ -1,24 +1,17 @@
 """Matrix products."""
 
+from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.broadcast import sum_to
 from builder._ops.common import ranked
+from builder._ops.decompositions import decomposition
 from builder._ops.gradients import REMARKS, gradient
-from builder._ops.versions import (
-    Rewritten,
-    Unsupported,
-    down_from,
-    emit_at,
-    refuse_across,
-)
+from builder._ops.versions import Rewritten, down_from, emit_at, known_rank, refuse_across
 from verify._exports import Type
 
 # Gradients
-
-
-REMARKS["MatMul"] = "It needs the rank of B, and that of A too if B has batch axes."
 
 
 def _as_matrices(node: Node, g: Value) -> tuple[Value, Value, Value]:
@@ -40,6 +33,9 @@ def _check_ranks(node: Node) -> None:
     a, b = node.operands
     if ranked(b).ndim > 2:
         ranked(a)
+
+
+REMARKS["MatMul"] = "It needs the rank of B, and that of A too if B has batch axes."
 
 
 @gradient("MatMul")
@@ -77,30 +73,48 @@ def _takes_a_matrix(node: Node) -> bool:
     return node.schema.version < 29 or (node.x.shape is not None and node.x.ndim == 2)
 
 
-def _turned(node: Node, a: Value) -> Value:
+def _apply_trans_a(node: Node, a: Value) -> Value:
     return a.swapaxes(-1, -2) if node.attr("transA") and ranked(a).ndim > 1 else a
 
 
 @gradient("Gemm")
 def gemm_a(node: Node, g: Value) -> Value:
-    b, turned = node.operands[1], node.attr("transB")
+    b, transposed = node.operands[1], node.attr("transB")
     if node.attr("transA") and _takes_a_matrix(node):
-        return _gemm(node, b, g, turned, True)
-    return _turned(node, _gemm(node, g, b, False, not turned))
+        return _gemm(node, b, g, transposed, True)
+    return _apply_trans_a(node, _gemm(node, g, b, False, not transposed))
 
 
 @gradient("Gemm", of=1)
 def gemm_b(node: Node, g: Value) -> Value:
-    a, turned = node.x, node.attr("transA")
+    a, transposed = node.x, node.attr("transA")
     if not _takes_a_matrix(node):
-        a, g, turned = _rows(_turned(node, a)), _rows(g), False
-    return _gemm(node, g, a, True, turned) if node.attr("transB") else _gemm(node, a, g, not turned, False)
+        a, g, transposed = _rows(_apply_trans_a(node, a)), _rows(g), False
+    return _gemm(node, g, a, True, transposed) if node.attr("transB") else _gemm(node, a, g, not transposed, False)
 
 
 @gradient("Gemm", of=2)
 def gemm_bias(node: Node, g: Value) -> Value:
     summed, beta = sum_to(g, node.operands[2]), node.attr("beta")
     return summed if beta == 1 else summed * beta
+
+
+# Decompositions
+
+
+REMARKS["GroupedMatMul"] = "Its gradient multiplies every row by every group."
+
+
+@decomposition("GroupedMatMul")
+def _grouped_matmul(node: Node) -> Value:
+    """Multiplies every row by every group, since gathering a matrix for each row would take far more memory."""
+    x, weights, chosen = (ranked(each, rank) for each, rank in zip(node.operands, (2, 3, 2), strict=False))
+    products = x @ (weights.swapaxes(1, 2) if node.attr("transB") else weights)
+    if (bias := node.input(3)) is not None:
+        products = products + bias.unsqueeze(1)
+    groups, rows, width = core.dims(products)
+    places = chosen.astype("int64") * rows + core.arange(x._graph, rows).unsqueeze(1)
+    return op("Gather", products.reshape(groups * rows, width), places)
 
 
 # Versions
@@ -112,17 +126,16 @@ def multiply_any_rank(node: Node) -> Rewritten:
     a, b, *bias = node.operands
     if a.shape is not None and a.ndim == 2:
         return None
-    if node.attr("transA") and a.shape is None:
-        raise Unsupported("The rank of its input is unknown.")
-    product = (a.swapaxes(-1, -2) if node.attr("transA") and a.ndim > 1 else a) @ (b.T if node.attr("transB") else b)
+    a = a.swapaxes(-1, -2) if node.attr("transA") and known_rank(a) > 1 else a
+    product = a @ (b.T if node.attr("transB") else b)
     terms = [(product, node.attr("alpha")), *((c, node.attr("beta")) for c in bias if node.attr("beta"))]
     first, *rest = (term if factor == 1 else term * factor for term, factor in terms)
     return [first + rest[0] if rest else first]
 
 
-refuse_across(7, "Gemm")
-
-
 @down_from(11, "Gemm")
 def give_a_bias(node: Node) -> Rewritten:
     return None if node.input(2) is not None else emit_at(10, node, [*node.inputs, [0.0]], beta=None)
+
+
+refuse_across(7, "Gemm")

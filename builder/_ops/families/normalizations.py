@@ -5,25 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import shifted_slices, widened
+from builder._ops.common import shifted_slices
 from builder._ops.decompositions import decompose, decomposition
 from builder._ops.gradients import REMARKS
-from builder._ops.versions import (
-    Rewritten,
-    down_from,
-    refuse_across,
-)
-from verify._exports import at_least_float32
-
-# Gradients
-
-
-REMARKS["GroupNormalization"] = "From opset 21. onnx has withdrawn the version of opset 18, and its checker refuses it."
-
+from builder._ops.versions import Rewritten, down_from, refuse_across
 
 # Decompositions
 
@@ -92,6 +81,9 @@ def _instance_normalization(node: Node) -> Value:
     return _restored(_scaled_by_channel(node, standard), node.x)
 
 
+REMARKS["GroupNormalization"] = "From opset 21. onnx has withdrawn the version of opset 18, and its checker refuses it."
+
+
 @decomposition("GroupNormalization")
 def _group_normalization(node: Node) -> Value:
     x, groups = _with_channels(node.x), node.attr("num_groups")
@@ -141,7 +133,7 @@ def _lp_normalization(node: Node) -> Value:
 
 @decomposition("LRN")
 def _local_response(node: Node) -> Value:
-    x, size = node.x.astype(at_least_float32(node.x.dtype)), node.attr("size")
+    x, size = widened(node.x), node.attr("size")
     squares = (x * x).pad([(size - 1) // 2, size // 2], axes=[1])
     total = op("Sum", *shifted_slices(squares, 1, range(size), core.dims(x)[1]))
     y: Value = x * (node.attr("bias") + node.attr("alpha") / size * total) ** -node.attr("beta")

@@ -13,23 +13,30 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.decompositions import decomposition
 from builder._ops.families.conv import padding, spread
-from builder._ops.families.gather import scatter_along
 from builder._ops.gradients import REMARKS, gradient
-from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, up_to
+from builder._ops.scatter_add import scatter_along
+from builder._ops.versions import Rewritten, Unsupported, changed_at, down_from, emit_at, up_to
 from verify._exports import Window, read_windows
+
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+_FEW_LAYERS = 4  # beyond this many, one scatter that adds is used, where the opset has it
+
+
+def _windows(node: Node) -> list[Window]:
+    return read_windows(node.attr, node.attr("kernel_shape"))
+
 
 # Gradients
 
 
-_FEW_LAYERS = 4
-for _pool in ("MaxPool", "AveragePool", "LpPool"):
+for _pool in _POOLS:
     REMARKS[_pool] = "Refused for flags other than 0 and 1, on which implementations disagree."
 
 
-def _windows(node: Node) -> list[Window]:
+def _checked_windows(node: Node) -> list[Window]:
     if {node.attr("ceil_mode"), node.attr("count_include_pad")} - {0, 1, None}:
         raise Unsupported("Implementations disagree on flags other than 0 and 1. Give 0 or 1.")
-    return read_windows(node.attr, node.attr("kernel_shape"))
+    return _windows(node)
 
 
 @gradient("MaxPool")
@@ -37,7 +44,7 @@ def max_pool(node: Node, g: Value) -> Value:
     """Each cotangent goes to its window's first maximum. MaxUnpool would not add up where windows overlap."""
     x, graph = node.x, g._graph
     _, winners = graph.emit("MaxPool", [x], {**node.attrs, "storage_order": None}, 2, max(node.opset, 8))
-    windows, room = _windows(node), x.size
+    windows, room = _checked_windows(node), x.size
     if any(window.dilation > 1 and (window.begin or window.end or window.same) for window in windows):
         # A window whose taps all miss a short input gets an arbitrary index. Send it to a spare position.
         for axis, (window, size, count) in enumerate(zip(windows, core.dims(x)[2:], core.dims(g)[2:], strict=True)):
@@ -66,7 +73,7 @@ def _layer_of_each_window(g: Value, periods: Sequence[int]) -> Value:
 @gradient("AveragePool")
 def average_pool(node: Node, g: Value) -> Value:
     """A convolution of each channel with ones, divided by the number of elements in each window."""
-    windows, sizes, counts = _windows(node), core.dims(node.x)[2:], core.dims(g)[2:]
+    windows, sizes, counts = _checked_windows(node), core.dims(node.x)[2:], core.dims(g)[2:]
     for axis, (window, size, count) in enumerate(zip(windows, sizes, counts, strict=True)):
         divisors = op("Max", _tap_counts(g, window, size, count, bool(node.attr("count_include_pad"))), 1)
         g = g / divisors.unsqueeze(list(range(1, len(windows) - axis)))
@@ -89,7 +96,7 @@ def _spread_evenly(node: Node, g: Value) -> Value:
     batch, channels, *sizes = core.dims(node.x)
     ones = core.full(g._graph, [1, 1, *node.attr("kernel_shape")], 1, g.dtype)
     planes = g.reshape(batch * channels, 1, *core.dims(g)[2:])
-    return shapes.reshape_like(spread(planes, ones, _windows(node), sizes, 1), node.x)
+    return shapes.reshape_like(spread(planes, ones, _checked_windows(node), sizes, 1), node.x)
 
 
 def _tap_counts(g: Value, window: Window, size: Any, count: Any, include_pad: bool) -> Value:
@@ -115,16 +122,9 @@ def _global_pool(node: Node) -> Value:
 # Versions
 
 
-_POOLS = ("MaxPool", "AveragePool", "LpPool")
-
-
-def _sized_windows(node: Node) -> list[Window]:
-    return read_windows(node.attr, node.attr("kernel_shape"))
-
-
 def _last_window_differs(node: Node) -> bool:
     """From 22 on, a window that would start beyond the input is dropped. onnxruntime always drops it."""
-    windows, sizes = _sized_windows(node), node.x._type.shape
+    windows, sizes = _windows(node), node.x._type.shape
     if sizes is None:
         return any(window.may_start_in_padding for window in windows)
     return any(w.count(size) != w.count_all(size) for w, size in zip(windows, sizes[2:], strict=True))
@@ -133,7 +133,7 @@ def _last_window_differs(node: Node) -> bool:
 @up_to(22, *_POOLS)
 def check_the_last_window(node: Node) -> Rewritten:
     if _last_window_differs(node):
-        raise Unsupported("Its meaning changed at opset 22.")
+        raise changed_at(22)
     return None
 
 
@@ -168,11 +168,11 @@ def average_by_convolving(node: Node) -> Rewritten:
 
 
 def _is_dilated(node: Node) -> bool:
-    return any(window.dilation > 1 for window in _sized_windows(node))
+    return any(window.dilation > 1 for window in _windows(node))
 
 
 def _window_sums(node: Node, x: Value) -> Value:
-    if _sized_windows(node)[0].same:
+    if _windows(node)[0].same:
         raise Unsupported("Implementations disagree on auto_pad with dilations. Give explicit pads.")
     batch, channels, *sizes = core.dims(x)
     ones = core.full(x._graph, [1, 1, *node.attr("kernel_shape")], 1, x.dtype)
@@ -183,7 +183,7 @@ def _window_sums(node: Node, x: Value) -> Value:
 
 def _round_down(node: Node, version: int) -> Rewritten:
     """The same windows without ceil_mode: more padding at the end, which is never counted, makes room for the last."""
-    x, windows = node.x, _sized_windows(node)
+    x, windows = node.x, _windows(node)
     if windows[0].same or all(window.stride == 1 and not window.may_start_in_padding for window in windows):
         return emit_at(node.opset, node, [x], ceil_mode=None)
     if node.attr("auto_pad") != "NOTSET" or node.attr("ceil_mode") != 1:

@@ -21,7 +21,7 @@ def _nonzero(x: Value) -> Value:
 
 
 def _zeros(x: Value) -> Value:
-    """All 0, but with the slope of each element that is 0. A lone zero enters a product so, for second derivatives."""
+    """Zeros that have slope 1 where `x` is 0. A product's only zero enters it in this form, for second derivatives."""
     return where(x == 0, x, 0)
 
 

@@ -9,21 +9,14 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.broadcast import sum_to
 from builder._ops.common import ranked
-from builder._ops.families.gather import scatter_along
-from builder._ops.gradients import (
-    NO_FLOAT_INPUT,
-    REMARKS,
-    ZERO,
-    gradient,
-    joint_gradient,
-)
+from builder._ops.gradients import NO_FLOAT_INPUT, REMARKS, ZERO, gradient, joint_gradient
+from builder._ops.scatter_add import scatter_along
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, up_to
 
 # Gradients
 
 
 REMARKS["DequantizeLinear"] = "Only `x_scale` has a gradient. One for a float8 or float4 `x` is refused."
-REMARKS["DynamicQuantizeLinear"] = "Only `y_scale` passes a gradient."
 
 
 @gradient("DequantizeLinear", of=1)
@@ -39,6 +32,9 @@ def dequantized_scale(node: Node, g: Value) -> Value:
         return scatter_along(terms, blocks, axis, core.dims(ranked(scale, terms.ndim))[axis], repeats=True)
     # A vector of symbolic length may turn out to hold one scale for the whole tensor.
     return sum_to(terms.sum([other for other in range(terms.ndim) if other != axis]), scale)
+
+
+REMARKS["DynamicQuantizeLinear"] = "Only `y_scale` passes a gradient."
 
 
 @joint_gradient("DynamicQuantizeLinear")

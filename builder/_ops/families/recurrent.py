@@ -7,34 +7,24 @@ from attrs import frozen
 
 from builder._ir import loops
 from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.dim import size_of
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import ranked, size_value, unless_above, widened
+from builder._ops.assertions import checked_zero
+from builder._ops.common import ranked
 from builder._ops.decompositions import decomposition
 from builder._ops.families.recurrent_activations import Activation, activations
 from builder._ops.gradients import REMARKS
 from builder._ops.versions import Rewritten, down_from, emit_at, refuse_across
 from verify._exports import Type
 
-# Gradients
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_BATCHED_INPUTS = (0, 5, 6)  # X and the initial states
 
-
-_GATED = (
-    "A sequence of length 0 gives zero states, as in onnxruntime. Affine, ScaledTanh and ThresholdedRelu need their "
-    "`activation_alpha` and `activation_beta` stated."
-)
-REMARKS["GRU"] = _GATED
-REMARKS["LSTM"] = (
-    f"{_GATED} With `clip`, the gradient's run fails if a cell state exceeds it: the spec clips that state before the "
-    "last activation, and onnxruntime does not."
-)
-REMARKS["RNN"] = (
-    "A sequence of length 0 gives a zero state, as in onnxruntime. An activation needs its `activation_alpha` and "
-    "`activation_beta` stated at the position of its direction, since onnxruntime reads them otherwise than the spec."
-)
+# What to scan over, and the function from one step's rows and the states to the next states.
+_Cell = tuple[Sequence[Value], Callable[..., list[Value]]]
 
 
 # Decompositions
@@ -42,12 +32,9 @@ REMARKS["RNN"] = (
 # The backward pass repeats every trip, so a cell does only what depends on the state.
 
 
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-
-
 @frozen(eq=False)
 class _Direction:
-    """What one direction of a node computes with."""
+    """The inputs and settings of one direction of a node."""
 
     node: Node
     backward: bool
@@ -61,14 +48,14 @@ class _Direction:
     starts: list[Value]
 
     def ordered(self, x: Value) -> Value:
-        """The steps of `x` as this direction meets them, and back."""
+        """`x`, reversed in time if this direction runs backward."""
         return core.shaped_like(shapes.flip(x), x) if self.backward else x
 
     def split(self, x: Value, *gates: int, axis: int = -1) -> Sequence[Value]:
         return x._graph.emit("Split", [x, [count * self.hidden for count in gates]], {"axis": axis}, len(gates))
 
     def biases(self) -> Sequence[Value | None]:
-        """Those of W and of R."""
+        """The biases of W and of R."""
         return [None, None] if self.bias is None else self.split(self.bias, *[_GATES[self.node.op]] * 2)
 
     def projected(self, *biases: Value | None) -> Value:
@@ -82,61 +69,80 @@ class _Direction:
         return x if limit is None else x.clip(-limit, limit)
 
 
-# What to scan over, and the function from one step's rows and the states to the next states.
-_Cell = tuple[Sequence[Value], Callable[..., list[Value]]]
-
-
 def _affine(h: Value, weights: Value, addend: Value | None) -> Value:
     return op("Gemm", h, weights, addend, transB=1)
 
 
-def _rnn_cell(way: _Direction) -> _Cell:
-    (f,) = way.functions
-    return [way.projected(*way.biases())], lambda row, h: [f(way.clipped(_affine(h, way.r, row)))]
+def _rnn_cell(direction: _Direction) -> _Cell:
+    (f,) = direction.functions
+    return [direction.projected(*direction.biases())], lambda row, h: [
+        f(direction.clipped(_affine(h, direction.r, row)))
+    ]
 
 
-def _gru_cell(way: _Direction) -> _Cell:
-    f, g = way.functions
-    input_bias, state_bias = way.biases()
-    linear_first = way.node.attr("linear_before_reset")
-    r_gates, r_new = way.split(way.r, 2, 1, axis=0)
-    gates_bias, new_bias = way.split(state_bias, 2, 1) if linear_first and state_bias is not None else (None, None)
-    x_gates, x_new = way.split(way.projected(input_bias, None if linear_first else state_bias), 2, 1)
+def _gru_cell(direction: _Direction) -> _Cell:
+    f, g = direction.functions
+    input_bias, state_bias = direction.biases()
+    linear_first = direction.node.attr("linear_before_reset")
+    r_gates, r_new = direction.split(direction.r, 2, 1, axis=0)
+    gates_bias, new_bias = (
+        direction.split(state_bias, 2, 1) if linear_first and state_bias is not None else (None, None)
+    )
+    x_gates, x_new = direction.split(direction.projected(input_bias, None if linear_first else state_bias), 2, 1)
 
     def step(gates_row: Value, new_row: Value, h: Value) -> list[Value]:
-        update, reset = way.split(f(way.clipped(_affine(h, r_gates, gates_row))), 1, 1)
+        update, reset = direction.split(f(direction.clipped(_affine(h, r_gates, gates_row))), 1, 1)
         total = new_row + reset * _affine(h, r_new, new_bias) if linear_first else _affine(reset * h, r_new, new_row)
-        new = g(way.clipped(total))
+        new = g(direction.clipped(total))
         return [new + update * (h - new)]
 
     return [x_gates if gates_bias is None else x_gates + gates_bias, x_new], step
 
 
-def _lstm_cell(way: _Direction) -> _Cell:
-    f, g, squash = way.functions
-    peepholes = {} if way.peepholes is None else dict(zip("iof", way.split(way.peepholes, 1, 1, 1), strict=True))
+def _lstm_cell(direction: _Direction) -> _Cell:
+    f, g, squash = direction.functions
+    peepholes = (
+        {}
+        if direction.peepholes is None
+        else dict(zip("iof", direction.split(direction.peepholes, 1, 1, 1), strict=True))
+    )
 
     def step(row: Value, h: Value, c: Value) -> list[Value]:
-        totals = dict(zip("iofc", way.split(_affine(h, way.r, row), 1, 1, 1, 1), strict=True))
+        totals = dict(zip("iofc", direction.split(_affine(h, direction.r, row), 1, 1, 1, 1), strict=True))
 
         def gate(name: str, cell: Value) -> Value:
-            return f(way.clipped(totals[name] + peepholes[name] * cell if peepholes else totals[name]))
+            return f(direction.clipped(totals[name] + peepholes[name] * cell if peepholes else totals[name]))
 
         admitted = gate("i", c)
-        kept = 1 - admitted if way.node.attr("input_forget") else gate("f", c)
-        c = kept * c + admitted * g(way.clipped(totals["c"]))
+        kept = 1 - admitted if direction.node.attr("input_forget") else gate("f", c)
+        c = kept * c + admitted * g(direction.clipped(totals["c"]))
         return [gate("o", c) * squash(c), c]
 
-    return [way.projected(*way.biases())], step
+    return [direction.projected(*direction.biases())], step
 
 
 _CELLS = {"RNN": _rnn_cell, "GRU": _gru_cell, "LSTM": _lstm_cell}
 
 
+_GATED_REMARK = (
+    "A sequence of length 0 gives zero states, as in onnxruntime. Affine, ScaledTanh and ThresholdedRelu need their "
+    "`activation_alpha` and `activation_beta` stated."
+)
+REMARKS["GRU"] = _GATED_REMARK
+REMARKS["LSTM"] = (
+    f"{_GATED_REMARK} With `clip`, the gradient's run fails if a cell state exceeds it: the spec clips that state "
+    "before the last activation, and onnxruntime does not."
+)
+REMARKS["RNN"] = (
+    "A sequence of length 0 gives a zero state, as in onnxruntime. An activation needs its `activation_alpha` and "
+    "`activation_beta` stated at the position of its direction, since onnxruntime reads them otherwise than the spec."
+)
+
+
 @decomposition(*_CELLS)
 def _recurrent(node: Node) -> Sequence[Value]:
     if node.attr("layout"):
-        return with_time_first(node, node.opset)
+        return _with_time_first(node, node.opset)
     x, lengths = widened(ranked(node.x, 3)), node.input(4)
     steps, batch, _ = core.dims(x)
     valid, started = None, steps > 0
@@ -144,7 +150,7 @@ def _recurrent(node: Node) -> Sequence[Value]:
         lengths = _with_sizes(lengths, [batch]).astype("int64").unsqueeze(1)
         valid, started = core.arange(x._graph, steps).unsqueeze([1, 2]) < lengths, lengths > 0
         x = where(valid, x, 0)  # the padding may hold NaN
-    ys, *finals = zip(*(_run(way, valid) for way in _directions(node, x)), strict=True)
+    ys, *finals = zip(*(_run(direction, valid) for direction in _directions(node, x)), strict=True)
     states = [_stacked(final, 0) for final in finals]
     if started is not True:
         # The spec is silent on a sequence of no steps. onnxruntime gives zeros, and not the initial state.
@@ -166,9 +172,9 @@ def _directions(node: Node, x: Value) -> Iterator[_Direction]:
         yield _Direction(node, backwards[index], functions, hidden, x, own[1], own[2], own.get(3), own.get(7), starts)
 
 
-def _run(way: _Direction, valid: Value | None) -> list[Value]:
-    """The hidden state at every step, then the last states. They rest at a step that is not `valid`."""
-    sources, step = _CELLS[way.node.op](way)
+def _run(direction: _Direction, valid: Value | None) -> list[Value]:
+    """The hidden state at every step, then the last states. A step that is not `valid` leaves them unchanged."""
+    sources, step = _CELLS[direction.node.op](direction)
 
     def trip(rows: list[Value], old: list[Value]) -> loops.Trip:
         new = step(*rows[: len(sources)], *old)
@@ -177,21 +183,25 @@ def _run(way: _Direction, valid: Value | None) -> list[Value]:
         new = [core.shaped_like(after, before) for after, before in zip(new, old, strict=True)]
         return new, new
 
-    finals, stacks = loops.scan([way.ordered(x) for x in (*sources, valid) if x is not None], way.starts, trip)
-    y, *cells = (way.ordered(stack) if valid is None else where(valid, way.ordered(stack), 0) for stack in stacks)
-    if cells and (limit := way.node.attr("clip")) is not None:
+    finals, stacks = loops.scan(
+        [direction.ordered(x) for x in (*sources, valid) if x is not None], direction.starts, trip
+    )
+    y, *cells = (
+        direction.ordered(stack) if valid is None else where(valid, direction.ordered(stack), 0) for stack in stacks
+    )
+    if cells and (limit := direction.node.attr("clip")) is not None:
         one = _one_unless_clipped(cells[0], limit)
         return [value * one for value in (y, *finals)]
     return [y, *finals]
 
 
 def _one_unless_clipped(cells: Value, limit: float) -> Value:
-    """A factor that fails the run, of the gradient too, where the spec and onnxruntime part ways."""
+    """A factor of 1, which fails the run if a cell state exceeds `limit`. As a factor it reaches the gradient too."""
     problem = (
         f"A cell state of this LSTM exceeds clip={limit:g}. The spec clips it before the last activation, and "
         "onnxruntime does not, so the gradient is ambiguous. Raise clip, or leave it out."
     )
-    return (unless_above((abs(cells) > limit).sum(), size_value(cells, 0), problem) + 1).astype(cells.dtype)
+    return (checked_zero((abs(cells) > limit).sum() > 0, problem) + 1).astype(cells.dtype)
 
 
 def _with_sizes(x: Value, sizes: core.Dims) -> Value:
@@ -213,11 +223,7 @@ def _stacked(parts: Sequence[Value], axis: int) -> Value:
 # Versions
 
 
-refuse_across(7, "RNN", "GRU", "LSTM")
-_BATCHED_INPUTS = (0, 5, 6)  # X and the initial states
-
-
-def with_time_first(node: Node, opset: int) -> Sequence[Value]:
+def _with_time_first(node: Node, opset: int) -> Sequence[Value]:
     """The results of a node of `layout=1`, from one of the default layout."""
     inputs = [
         op("Transpose", x, perm=[1, 0, 2]) if x is not None and index in _BATCHED_INPUTS else x
@@ -229,4 +235,7 @@ def with_time_first(node: Node, opset: int) -> Sequence[Value]:
 
 @down_from(14, "RNN", "GRU", "LSTM")
 def recur_without_layout(node: Node) -> Rewritten:
-    return with_time_first(node, 13) if node.attr("layout") else None
+    return _with_time_first(node, 13) if node.attr("layout") else None
+
+
+refuse_across(7, "RNN", "GRU", "LSTM")

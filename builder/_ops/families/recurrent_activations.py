@@ -61,7 +61,7 @@ def _numbers(node: Node, names: list[str], kind: str) -> list[dict[str, float]]:
             continue
         stated = next(left, None)
         number = defaults[kind] if stated is None else stated
-        if number is None or _is_misread(node, name, position, given, stated):
+        if number is None or _runtime_differs(node, name, position, given, stated):
             problem = "has no default" if number is None else "onnxruntime reads otherwise than the spec"
             raise Unsupported(
                 f"{name} takes a number from activation_{kind}, which {problem}. "
@@ -71,7 +71,7 @@ def _numbers(node: Node, names: list[str], kind: str) -> list[dict[str, float]]:
     return numbers
 
 
-def _is_misread(node: Node, name: str, position: int, given: list[float], stated: float | None) -> bool:
+def _runtime_differs(node: Node, name: str, position: int, given: list[float], stated: float | None) -> bool:
     """onnxruntime's default is 0 for ThresholdedRelu, and for all in RNN, which indexes the list by direction."""
     if node.op == "RNN":
         return stated is None or given[position : position + 1] != [stated]

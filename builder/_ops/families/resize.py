@@ -7,30 +7,46 @@ from typing import Any
 import numpy as np
 
 from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.branches import branch
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.common import element
 from builder._ops.decompositions import decomposition
-from builder._ops.families.gather import scatter_along
+from builder._ops.families.resize_inputs import (
+    OMITTED,
+    ROI,
+    SCALES,
+    SIZES,
+    TRANSFORM,
+    integer_scales,
+    keeps_ratio,
+    known_scales,
+    repeats,
+    resized_axes,
+    setting,
+)
 from builder._ops.gradients import REMARKS, gradient
+from builder._ops.scatter_add import scatter_along
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, up_to
-from verify._exports import FLOAT32, at_least_float32, exact_quotient
+from verify._exports import FLOAT32
+
+_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_LONGEST_DENSE = 1024  # up to here a dense matrix is faster than a scatter
+_MAX_AXIS_LENGTH = 2**22  # a float32 quotient still tells so many apart
+
 
 # Gradients
 #
-# It is one linear map for each axis, in which an output reads a few neighbouring inputs. The rule does not derive
-# their weights: it has the same Resize reveal them on a small probe. So every mode needs the same code, and ties
+# Resize is one linear map for each axis, in which an output reads a few neighbouring inputs. The rule does not
+# derive their weights, but measures them by resizing a small probe. So every mode needs the same code, and ties
 # round just as they did in the forward pass.
 #
 # Row p of the probe is a comb, with ones at p, p + period, p + 2 * period... No output reads two teeth of one comb,
 # so the resized comb holds the weight of a single tooth. A second comb, whose teeth are numbered, tells which.
 
 
-_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
-_LONGEST_DENSE = 1024  # up to here a dense matrix is faster than a scatter
-_MAX_AXIS_LENGTH = 2**22  # a float32 quotient still tells so many apart
 REMARKS["Resize"] = (
     f"For X only, along axes of up to {_MAX_AXIS_LENGTH:,} elements. Refused where onnxruntime departs from the spec: "
     "some cubic or antialiased resizes with the channels last."
@@ -46,15 +62,15 @@ def resized(node: Node, g: Value) -> Value:
     g = g if g.shape is not None else g.reshape([g.length(axis) for axis in range(len(scales))])
     _check_channels_last(node, g, scales)
     reshapes = (core.shape_of(node.x) != core.shape_of(g)).any()
-    g = g.astype(at_least_float32(g.dtype))
+    g = widened(g)
     for axis in resized_axes(node):
         if scales[axis] != 1 or setting(node, ROI) is not None:
-            g = _send_back(node, g, axis, reshapes)
+            g = _gradient_along(node, g, axis, reshapes)
     return g.astype(node.x.dtype)
 
 
 def _check_channels_last(node: Node, g: Value, scales: list[float | None]) -> None:
-    """There onnxruntime has a kernel of its own, which misplaces a roi and skips an axis that keeps its size."""
+    """onnxruntime's kernel for channels last misplaces a roi, and skips an axis that keeps its size."""
     axes = resized_axes(node)
     if len(scales) != 4 or not (scales[1] not in (1, None) or (1 in axes and 3 not in axes)):
         return
@@ -65,8 +81,8 @@ def _check_channels_last(node: Node, g: Value, scales: list[float | None]) -> No
         raise Unsupported("onnxruntime gets it wrong with the channels last. Transpose X to [N, C, H, W] first.")
 
 
-def _send_back(node: Node, g: Value, axis: int, reshapes: Value) -> Value:
-    """`g`, with the input's size along `axis`."""
+def _gradient_along(node: Node, g: Value, axis: int, reshapes: Value) -> Value:
+    """The gradient of resizing one axis: `g`, brought to the input's size along `axis`."""
     size, count = core.dims(node.x)[axis], core.dims(g)[axis]
     if isinstance(size, int) and size > _MAX_AXIS_LENGTH:
         raise Unsupported(f"Axis {axis} of X has {size:,} elements. Resize pieces of at most {_MAX_AXIS_LENGTH:,}.")
@@ -120,19 +136,19 @@ def _resize_rows(node: Node, axis: int, rows: Value, count: Any, reshapes: Value
     image = rows.reshape(1, height, 1, width)
     box = None if roi is None else [0.0] * 3 + [element(roi, place)] + [1.0] * 3 + [element(roi, len(axes) + place)]
     if sizes is not None and keeps_ratio(node):
-        # The scale may come from another axis, so the spare axis plays the one that could set it.
-        old, new = _rival(node, sizes, place)
+        # The scale may come from another axis, so the spare axis stands in for the one that could set it.
+        old, new = _competing_sizes(node, sizes, place)
         box = box and box[2:4] + box[6:]
         inputs = [op("Expand", image, [1, 1, old, 1]), box, None, [new, element(sizes, place)]]
         return emit_at(node.opset, node, inputs, axes=[2, 3], extrapolation_value=None)[0]
-    nothing: Any = NOTHING if node.opset < 13 else None
+    omitted: Any = OMITTED if node.opset < 13 else None
     spare = reshapes.astype("int64" if scales is None else scales.dtype) + 1
-    target = [nothing, [1, height, spare, count]] if scales is None else [[1.0, 1.0, spare, element(scales, place)]]
-    inputs = [image, box or nothing, *target]
+    target = [omitted, [1, height, spare, count]] if scales is None else [[1.0, 1.0, spare, element(scales, place)]]
+    inputs = [image, box or omitted, *target]
     return emit_at(node.opset, node, inputs, axes=None, keep_aspect_ratio_policy=None, extrapolation_value=None)[0]
 
 
-def _rival(node: Node, sizes: Value, place: int) -> tuple[Value, Value]:
+def _competing_sizes(node: Node, sizes: Value, place: int) -> tuple[Value, Value]:
     """The size and the requested size of the other axis whose scale the policy would choose."""
     axes = resized_axes(node)
     others = [other for other in range(len(axes)) if other != place]
@@ -141,24 +157,25 @@ def _rival(node: Node, sizes: Value, place: int) -> tuple[Value, Value]:
     return old[chosen], new[chosen]
 
 
-REMARKS["Upsample"] = "For X only, from opset 7."
-
-
 # Decompositions
 
 
+REMARKS["Upsample"] = "For X only, from opset 7."
+
+
 @decomposition("Upsample")
-def _resize(node: Node) -> Sequence[Value]:
+def _as_resize(node: Node) -> Sequence[Value]:
     return upsample_to_resize(node) or ()
 
 
 @decomposition("Resize")
-def _upsample(node: Node) -> Sequence[Value]:
+def _as_upsample(node: Node) -> Sequence[Value]:
+    """For opsets below 10. The gradient has a rule of its own."""
     old = node.schema.version == 10
     known = node.operands[1]._type.numbers if old else known_scales(node)
     if not known or any(scale is None or scale < 1 for scale in known):
         raise Unsupported("Upsample needs scales that are known to be 1 or more.")
-    scales = node.operands[1] if old else old_scales(node)
+    scales = node.operands[1] if old else _old_scales(node)
     return node.y._graph.emit("Upsample", [node.x, scales], {"mode": node.attr("mode")}, opset=9)
 
 
@@ -166,76 +183,6 @@ def _upsample(node: Node) -> Sequence[Value]:
 #
 # Before 11 the spec is silent on where a sample lies. onnxruntime takes `position / scale`, and for the nearest
 # element rounds down along an axis that grows, and up along one that shrinks.
-
-
-ROI, SCALES, SIZES = 1, 2, 3
-TRANSFORM = "coordinate_transformation_mode"
-NOTHING = np.zeros(0, np.float32)  # before 13, an omitted roi or scales
-_CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
-
-
-def resized_axes(node: Node) -> list[int]:
-    """The axes that roi, scales and sizes speak of."""
-    if node.x.shape is None:
-        raise Unsupported("The rank of X is unknown. Give it one with a reshape.")
-    return [axis % node.x.ndim for axis in node.attr("axes") or range(node.x.ndim)]
-
-
-def setting(node: Node, index: int) -> Value | None:
-    """The roi, scales or sizes, unless it is omitted, empty or ignored."""
-    value = node.input(index)
-    ignored = {
-        ROI: node.attr(TRANSFORM) != "tf_crop_and_resize",
-        SCALES: index == SCALES and setting(node, SIZES) is not None,
-    }
-    return None if value is None or value.shape == (0,) or ignored.get(index) else value
-
-
-def element(vector: Value, index: int) -> Any:
-    """A number where it is known, and else a scalar value."""
-    numbers = vector._type.numbers
-    return op("Gather", vector, index) if numbers is None else numbers[index]
-
-
-def keeps_ratio(node: Node) -> bool:
-    """Whether a keep_aspect_ratio_policy ties several axes to one scale."""
-    if node.attr("keep_aspect_ratio_policy") in (None, "stretch") or setting(node, SIZES) is None:
-        return False
-    return len(resized_axes(node)) > 1
-
-
-def known_scales(node: Node) -> list[float | None]:
-    """The scale of every axis of X, or None where only a run can tell."""
-    scales, sizes = setting(node, SCALES), setting(node, SIZES)
-    axes, shape = resized_axes(node), node.x._type.shape or ()
-    given: Any = None if scales is None else scales._type.numbers
-    if sizes is not None and sizes._type.contents and not keeps_ratio(node):
-        given = [_ratio(new, shape[axis]) for axis, new in zip(axes, sizes._type.contents, strict=True)]
-    by_axis = dict(zip(axes, given or [None] * len(axes), strict=True))
-    return [by_axis.get(axis, 1.0) for axis in range(len(shape))]
-
-
-def _ratio(new: Any, old: Any) -> float | None:
-    if isinstance(new, int) and isinstance(old, int) and old:
-        return float(np.float32(new) / np.float32(old))
-    whole = None if new is None else exact_quotient(new, old)
-    return float(whole) if isinstance(whole, int) else None
-
-
-def _whole_scales(node: Node) -> list[int] | None:
-    scales = known_scales(node)
-    whole = [int(scale) for scale in scales if scale is not None and scale.is_integer()]
-    return whole if len(whole) == len(scales) else None
-
-
-def repeats(node: Node) -> list[int] | None:
-    """How often the node repeats each element along each axis, if that is all it does."""
-    transform, rounding = node.attr(TRANSFORM), node.attr("nearest_mode")
-    if rounding == "floor":
-        even = transform in ("asymmetric", "tf_half_pixel_for_nn")
-    else:
-        even = transform in _CENTRED and rounding != "ceil"
-    return _whole_scales(node) if even and node.attr("mode") == "nearest" else None
 
 
 @up_to(9, "Upsample")
@@ -288,10 +235,10 @@ def state_the_rounding(node: Node) -> Rewritten:
 
 @down_from(11, "Resize")
 def imply_the_rounding(node: Node) -> Rewritten:
-    return node.y._graph.emit("Resize", [node.x, old_scales(node)], {"mode": node.attr("mode")}, opset=10)
+    return node.y._graph.emit("Resize", [node.x, _old_scales(node)], {"mode": node.attr("mode")}, opset=10)
 
 
-def old_scales(node: Node) -> Any:
+def _old_scales(node: Node) -> Any:
     """The scales with which Resize-10 computes what a later node does."""
     known, mode = known_scales(node), node.attr("mode")
     if mode == "nearest":
@@ -326,12 +273,12 @@ def omit_empty_settings(node: Node) -> Rewritten:
 
 @down_from(13, "Resize")
 def give_empty_settings(node: Node) -> Rewritten:
-    roi, scales = (NOTHING if (value := setting(node, index)) is None else value for index in (ROI, SCALES))
+    roi, scales = (OMITTED if (value := setting(node, index)) is None else value for index in (ROI, SCALES))
     return emit_at(12, node, [node.x, roi, scales, setting(node, SIZES)])
 
 
 @down_from(18, "Resize")
-def speak_of_every_axis(node: Node) -> Rewritten:
+def list_every_axis(node: Node) -> Rewritten:
     if node.attr("antialias") and node.attr("mode") != "nearest":
         raise Unsupported("It has antialias.")
     if keeps_ratio(node):
@@ -348,7 +295,9 @@ def speak_of_every_axis(node: Node) -> Rewritten:
 def _spread(vector: Value | None, places: list[int], neutral: list[Any]) -> list[Any] | None:
     if vector is None:
         return None
-    return [element(vector, places.index(place)) if place in places else idle for place, idle in enumerate(neutral)]
+    return [
+        element(vector, places.index(place)) if place in places else default for place, default in enumerate(neutral)
+    ]
 
 
 @down_from(19, "Resize")
@@ -357,6 +306,6 @@ def drop_the_symmetry(node: Node) -> Rewritten:
     if node.attr(TRANSFORM) != "half_pixel_symmetric":
         return None
     stretched = setting(node, SIZES) is not None and not keeps_ratio(node)
-    if not (_whole_scales(node) or (stretched and node.attr("mode") != "nearest")):
+    if not (integer_scales(node) or (stretched and node.attr("mode") != "nearest")):
         raise Unsupported(f"Its {TRANSFORM} is 'half_pixel_symmetric'.")
     return emit_at(18, node, node.inputs, **{TRANSFORM: "half_pixel"})

@@ -8,45 +8,42 @@ import numpy as np
 from attrs import evolve
 
 from builder._ir.array import core
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.literals import lift
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.decompositions import DECOMPOSITIONS, decomposition
-from builder._ops.families.interpolation import Tap, add_at, clamp, corners, cubic_taps, interpolate, linear_taps
-from builder._ops.families.resize import element
+from builder._ops.common import element, first_int
+from builder._ops.decompositions import decompose, decomposition
+from builder._ops.families.interpolation import Tap, clamp, corners, cubic_taps, interpolate, linear_taps
 from builder._ops.gradients import REMARKS
+from builder._ops.scatter_add import add_at
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, up_to
-from verify._exports import at_least_float32, is_float, read_windows
+from verify._exports import is_float, read_windows
 
-# Gradients
-
-
-REMARKS.update(
-    GridSample="For X and grid. The mode nearest gives zero for grid.",
-    AffineGrid="Refused for align_corners along an axis of size 1, on which implementations disagree.",
-    RoiAlign="For X and rois. The mode max takes the largest weighted corner, as onnxruntime and onnx's reference do.",
-)
+_FAR = 2.0**30  # beyond any image. An infinite offset would give weights of NaN.
+_NEW_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_OLD_MODES = {new: old for old, new in _NEW_MODES.items()}
 
 
 # Decompositions
 
 
-_FAR = 2.0**30  # beyond any image. An infinite offset would give weights of NaN.
-
-
-def _widened(decompose: Callable[[Node], Value]) -> Callable[[Node], Value]:
+def _in_wide_floats(compute: Callable[[Node], Value]) -> Callable[[Node], Value]:
     """Computes in float32 or wider: positions need the digits, and onnxruntime cannot scatter float16 sums."""
 
-    def widen(value: Value | None) -> Value | None:
-        return value if value is None or not is_float(value.dtype) else value.astype(at_least_float32(value.dtype))
+    def decomposed(node: Node) -> Value:
+        inputs = tuple(None if x is None else widened(x) for x in node.inputs)
+        return compute(evolve(node, inputs=inputs)).astype(node.y.dtype)
 
-    return lambda node: decompose(evolve(node, inputs=tuple(map(widen, node.inputs)))).astype(node.y.dtype)
+    return decomposed
+
+
+REMARKS["GridSample"] = "For X and grid. The mode nearest gives zero for grid."
 
 
 @decomposition("GridSample")
-@_widened
+@_in_wide_floats
 def _grid_sample(node: Node) -> Value:
     x, grid = node.operands
     if not is_float(x.dtype):
@@ -85,11 +82,14 @@ def _reflect(position: Value, size: Any, aligned: bool) -> Value:
     return where(distance < span, distance, 2 * span - distance) + edge
 
 
+REMARKS["AffineGrid"] = "Refused for align_corners along an axis of size 1, on which implementations disagree."
+
+
 @decomposition("AffineGrid")
-@_widened
+@_in_wide_floats
 def _affine_grid(node: Node) -> Value:
     theta, size = node.operands
-    rank = _first_int(core.dims(theta)[1], core.dims(theta)[2] - 1, core.dims(size)[0] - 2)
+    rank = first_int(core.dims(theta)[1], core.dims(theta)[2] - 1, core.dims(size)[0] - 2)
     if rank is None:
         raise Unsupported("Neither theta nor size tells whether the grid is 2-D or 3-D. Give size a fixed length.")
     columns = [theta[:, :, column].unsqueeze(list(range(1, rank + 1))) for column in range(rank + 1)]
@@ -98,10 +98,6 @@ def _affine_grid(node: Node) -> Value:
         line = _unit_line(theta, element(size, 2 + axis), bool(node.attr("align_corners")))
         grid = grid + column * line.unsqueeze(list(range(1, rank - axis + 1)))
     return grid
-
-
-def _first_int(*sizes: Any) -> int | None:
-    return next((size for size in sizes if isinstance(size, int)), None)
 
 
 def _unit_line(like: Value, count: Any, aligned: bool) -> Value:
@@ -116,7 +112,7 @@ def _unit_line(like: Value, count: Any, aligned: bool) -> Value:
 
 
 @decomposition("DeformConv")
-@_widened
+@_in_wide_floats
 def _deform_conv(node: Node) -> Value:
     """Samples each tap of each window, and multiplies these columns by the filters."""
     (x, w, offset, *_), bias, mask = node.operands, node.input(3), node.input(4)
@@ -147,10 +143,15 @@ def _coordinate(like: Value, sizes: core.Dims, axis: int) -> Value:
     return op("Mod", op("Div", flat, math.prod(sizes[axis + 1 :])), sizes[axis])
 
 
+REMARKS["RoiAlign"] = (
+    "For X and rois. The mode max takes the largest weighted corner, as onnxruntime and onnx's reference do."
+)
+
+
 @decomposition("RoiAlign")
-@_widened
+@_in_wide_floats
 def _roi_align(node: Node) -> Value:
-    """Regions differ in their number of samples a bin. All stand in one list, so a large one costs no others room."""
+    """Regions differ in their samples per bin. All samples form one list, so no region is padded to the largest."""
     x, rois, images = node.operands
     bins = [node.attr("output_height"), node.attr("output_width")]
     starts, steps, counts = _bins(node, rois, bins)
@@ -198,10 +199,6 @@ def _region_taps(position: Value, size: Any) -> list[Tap]:
 # Versions
 
 
-_NEW_MODES = {"bilinear": "linear", "bicubic": "cubic"}
-_OLD_MODES = {new: old for old, new in _NEW_MODES.items()}
-
-
 @up_to(20, "GridSample")
 def name_modes_for_any_rank(node: Node) -> Rewritten:
     return emit_at(20, node, node.inputs, mode=_NEW_MODES.get(node.attr("mode"), node.attr("mode")))
@@ -213,7 +210,7 @@ def name_modes_for_images(node: Node) -> Rewritten:
     if not ranks:
         raise Unsupported("The rank of X is unknown.")
     if ranks != {4}:
-        return DECOMPOSITIONS[node.op](node)
+        return decompose(node)
     return emit_at(19, node, node.inputs, mode=_OLD_MODES.get(node.attr("mode"), node.attr("mode")))
 
 
@@ -226,5 +223,5 @@ def state_the_unshifted_mode(node: Node) -> Rewritten:
 def imply_the_unshifted_mode(node: Node) -> Rewritten:
     """Shifting the rois would not do for half_pixel: version 10 also widens those below one pixel."""
     if node.attr("coordinate_transformation_mode") == "half_pixel":
-        return DECOMPOSITIONS[node.op](node)
+        return decompose(node)
     return emit_at(15, node, node.inputs, coordinate_transformation_mode=None)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
@@ -12,25 +12,20 @@ from builder._ops.common import ranked
 from builder._ops.decompositions import decompose, decomposition
 from builder._ops.families.products import product_of_others
 from builder._ops.gradients import REMARKS, gradient
-from builder._ops.versions import (
-    Rewritten,
-    Unsupported,
-    down_from,
-    emit_at,
-    known_rank,
-)
-from verify._exports import INT64, at_least_float32, is_float
+from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_rank
+from verify._exports import INT64, is_float
+
+_MOST_ONE_HOT = 2**28  # elements of a one-hot matrix
+
 
 # Gradients
 
 
-REMARKS.update(
-    dict.fromkeys(
-        ["Scatter", "ScatterElements", "ScatterND"],
+for _scatter_op in ("Scatter", "ScatterElements", "ScatterND"):
+    REMARKS[_scatter_op] = (
         "Without a reduction, the spec forbids repeated indices. If they occur, only the update that is written last "
-        "gets the cotangent.",
+        "gets the cotangent."
     )
-)
 
 
 @gradient("ScatterElements")
@@ -79,9 +74,6 @@ def _share(node: Node, g: Value, members: Value, of_own_group: Callable[[Value],
     return g
 
 
-REMARKS["TensorScatter"] = "It needs the rank of its input."
-
-
 # Decompositions
 
 
@@ -101,6 +93,9 @@ def _scatter_tuples(node: Node) -> Value:
     operands = [data.ravel(), targets.ravel(), updates.ravel()]
     (flat,) = data._graph.emit("ScatterElements", operands, node.attrs, opset=node.opset)  # where its reduction exists
     return shapes.reshape_like(flat, data)
+
+
+REMARKS["TensorScatter"] = "It needs the rank of its input."
 
 
 @decomposition("TensorScatter")
@@ -129,15 +124,12 @@ def scatter_without_means(node: Node) -> Rewritten:
         return decompose(node)
     if not is_float(data.dtype):
         raise Unsupported("A sum of integers could overflow on the way to their mean.")
-    wide = [each.astype(at_least_float32(data.dtype)) for each in (data, *updates)]
+    wide = [widened(each) for each in (data, *updates)]
     total, count = (
         emit_at(28, node, [into, indices, added], reduction="add")[0]
         for into, added in (wide, [core.full_like(each, 1) for each in wide])
     )
     return [(total / count).astype(data.dtype)]
-
-
-_MOST_ONE_HOT = 2**28
 
 
 @down_from(16, "ScatterElements")
@@ -160,7 +152,7 @@ def add_by_one_hot(node: Node) -> Rewritten:
     hot = (indices + (indices < 0).astype("int64") * size).unsqueeze(-1) == core.arange(data._graph, size)
     if line is not None:
         return [data + _sums(updates.swapaxes(axis, -1), hot.astype(data.dtype)).swapaxes(axis, -1)]
-    spread = core.op("Where", hot, updates.unsqueeze(-1), 0).sum(axis, keepdims=True)
+    spread = op("Where", hot, updates.unsqueeze(-1), 0).sum(axis, keepdims=True)
     return [data + spread.swapaxes(axis, -1).squeeze(-1)]
 
 

@@ -16,13 +16,6 @@ from builder._ops.versions import Rewritten, Unsupported, down_from
 
 
 REMARKS["Loop"] = "Refused for a body that reads a sequence that it carries. See [Loops](loops.md#gradients)."
-REFUSED["Optional"] = "An optional value has no cotangent. Pass the tensor itself."
-REMARKS["OptionalGetElement"] = "Only of a plain tensor or sequence."
-REMARKS["SplitToSequence"] = (
-    "Refused for keepdims=0 beside a scalar `split`, on which implementations disagree. In a model that is read, a "
-    "`split` of 1 then drops the axis, as in onnxruntime and PyTorch's `unbind`."
-)
-REMARKS["SequenceAt"] = "Each read costs a pass over the whole sequence."
 
 
 def _from_the_front(node: Node, index: int) -> Value:
@@ -61,10 +54,19 @@ def erased_from(node: Node, g: Value) -> Value:
     return op("SequenceInsert", g, zeros_like(op("SequenceAt", node.x, position)), position)
 
 
+REMARKS["SequenceAt"] = "Each read costs a pass over the whole sequence."
+
+
 @gradient("SequenceAt")
 def read_from(node: Node, g: Value) -> Value:
     position = _from_the_front(node, 1)
     return op("SequenceInsert", op("SequenceErase", zeros_like(node.x), position), g, position)
+
+
+REMARKS["SplitToSequence"] = (
+    "Refused for keepdims=0 beside a scalar `split`, on which implementations disagree. In a model that is read, a "
+    "`split` of 1 then drops the axis, as in onnxruntime and PyTorch's `unbind`."
+)
 
 
 @gradient("SplitToSequence")
@@ -86,6 +88,10 @@ def concat(node: Node, g: Value) -> Value:
 
     _, (lengths,) = loops.repeat(op("SequenceLength", node.x), [], measure)
     return op("SplitToSequence", g, lengths, axis=axis)
+
+
+REFUSED["Optional"] = "An optional value has no cotangent. Pass the tensor itself."
+REMARKS["OptionalGetElement"] = "Only of a plain tensor or sequence."
 
 
 @gradient("OptionalGetElement")

@@ -9,18 +9,10 @@ from builder._ir.array.core import op
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.families.gather import by_tracing
-from builder._ops.families.generators import positions_along, tiled
-from builder._ops.families.slicing import elements
+from builder._ops.common import elements, positions_along, tiled
 from builder._ops.gradients import gradient, joint_gradient
-from builder._ops.versions import (
-    Rewritten,
-    down_from,
-    emit_at,
-    fixed,
-    known_rank,
-    up_to,
-)
+from builder._ops.scatter_add import by_tracing
+from builder._ops.versions import Rewritten, down_from, emit_at, fixed, known_rank, up_to
 
 # Gradients
 
@@ -92,13 +84,13 @@ def _reshaped_to_any_rank(x: Value, shape: Value) -> Value:
     present = shape.astype("bool").astype("int64")
     filled = shape + 1 - present
     filler = core.full(x._graph, (filled.prod() * (1 - present.prod())).unsqueeze(0), 0, x.dtype)
-    return core.op("Expand", core.op("Reshape", core.op("Concat", x.ravel(), filler, axis=0), filled), present)
+    return op("Expand", op("Reshape", op("Concat", x.ravel(), filler, axis=0), filled), present)
 
 
 def _emptied(flat: Value, axes: list[int]) -> Value:
     """`flat` with more `axes`, whose size is 0 if it is empty and else 1."""
-    size = core.op("Shape", flat).astype("bool").astype("int64")
-    return core.op("Tile", flat.unsqueeze(axes), core.op("Concat", [1], *[size] * len(axes), axis=0))
+    size = op("Shape", flat).astype("bool").astype("int64")
+    return op("Tile", flat.unsqueeze(axes), op("Concat", [1], *[size] * len(axes), axis=0))
 
 
 @up_to(13, "Split")
@@ -130,7 +122,7 @@ def state_the_sizes(node: Node) -> Rewritten:
 def slice_the_shape(node: Node) -> Rewritten:
     if not node.attrs:
         return None
-    return [core.op("Shape", node.x)[node.attr("start") : node.attr("end")]]
+    return [op("Shape", node.x)[node.attr("start") : node.attr("end")]]
 
 
 @down_from(8, "Expand")

@@ -5,19 +5,28 @@ import math
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import ranked, size_value, unless_above
+from builder._ops.assertions import checked_zero
+from builder._ops.common import ranked, size_value
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import NO_FLOAT_INPUT, REMARKS, ZERO, gradient
 from builder._ops.versions import Rewritten, down_from, emit_at, fixed, up_to
 from verify._exports import FLOAT32, INT64
 
-# Gradients
-
-
 _WRONG_BINS = (
     "Implementations disagree on an inverse one-sided DFT that does not get dft_length // 2 + 1 bins. "
     "Slice or pad its input to that many."
 )
+# The weights of cos(0), cos(x) and cos(2x).
+_COSINE_WEIGHTS = {
+    "HannWindow": (0.5, -0.5),
+    "HammingWindow": (25 / 46, -21 / 46),
+    "BlackmanWindow": (0.42, -0.5, 0.08),
+}
+
+
+# Gradients
+
+
 REMARKS["DFT"] = "An inverse one-sided transform is refused unless it gets `dft_length // 2 + 1` bins."
 
 
@@ -35,7 +44,7 @@ def transform(node: Node, g: Value) -> Value:
         # Each bin but the first and a middle one stands for its mirror image too.
         end, surplus = op("Div", length + 1, 2), given - (op("Div", length, 2) + 1)
         if node.input(1) is not None:
-            end = end + unless_above(surplus * surplus, size_value(x, 0), _WRONG_BINS)
+            end = end + checked_zero(surplus * surplus > 0, _WRONG_BINS)
         return back + op("Pad", op("Slice", back, [1], [end], [axis]), [1, given - end], None, [axis])
     # The signal was cut or padded to the length, and a real one has no imaginary part.
     back = op("Slice", back, [0, 0], [given, x.length(-1)], [axis, -1])
@@ -77,14 +86,6 @@ def axis_to_input(node: Node) -> Rewritten:
 def axis_to_attribute(node: Node) -> Rewritten:
     (axis,) = fixed(node, 2) or [-2]
     return emit_at(19, node, node.inputs[:2], axis=axis)
-
-
-# The weights of cos(0), cos(x) and cos(2x).
-_COSINE_WEIGHTS = {
-    "HannWindow": (0.5, -0.5),
-    "HammingWindow": (25 / 46, -21 / 46),
-    "BlackmanWindow": (0.42, -0.5, 0.08),
-}
 
 
 @up_to(29, "HammingWindow")

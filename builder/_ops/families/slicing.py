@@ -1,7 +1,6 @@
 """Slice and Pad."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from builder._ir.array import core, shapes
@@ -9,19 +8,14 @@ from builder._ir.array.core import op
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import fits_an_attribute
+from builder._ops.common import elements, fits_an_attribute
 from builder._ops.decompositions import decomposition
-from builder._ops.families.gather import by_tracing, scatter_along
 from builder._ops.gradients import gradient
+from builder._ops.scatter_add import by_tracing, scatter_along
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, known_rank, up_to
 from verify._exports import INT64
 
 # Gradients
-
-
-def elements(vector: Value, count: int) -> Sequence[Any]:
-    """Ints where they are known, and else scalar values."""
-    return vector._type.numbers or [vector.astype("int64")[index] for index in range(count)]
 
 
 def _fixed_axes(node: Node, default_count: Any) -> list[int] | None:
@@ -102,7 +96,7 @@ def _center_crop_pad(node: Node) -> Value:
 
 @up_to(10, "Slice")
 def bounds_to_inputs(node: Node) -> Rewritten:
-    return [core.op("Slice", node.x, node.attr("starts"), node.attr("ends"), node.attr("axes"))]
+    return [op("Slice", node.x, node.attr("starts"), node.attr("ends"), node.attr("axes"))]
 
 
 @down_from(11, "Slice")
@@ -124,7 +118,7 @@ def bounds_to_attributes(node: Node) -> Rewritten:
 @up_to(11, "Pad")
 def pads_to_inputs(node: Node) -> Rewritten:
     pads = node.attr("paddings" if node.schema.version == 1 else "pads")
-    return [core.op("Pad", node.x, pads, node.attr("value"), mode=node.attr("mode"))]
+    return [op("Pad", node.x, pads, node.attr("value"), mode=node.attr("mode"))]
 
 
 @down_from(11, "Pad")
@@ -147,9 +141,9 @@ def pads_of_every_axis(node: Node) -> Any:
     """For a Pad with `axes`."""
     x, given, axes = node.x, node.operands[1], node.operands[-1]
     if x.shape is None or axes._type.numbers is None:
-        zeros = core.full(x._graph, core.op("Concat", [2], core.op("Shape", core.op("Shape", x)), axis=0), 0, INT64)
-        rows = core.op("Concat", *[axes.unsqueeze(0)] * 2, axis=0)
-        return core.op("ScatterElements", zeros, rows, given.reshape(core.op("Shape", rows)), axis=1).ravel()
+        zeros = core.full(x._graph, op("Concat", [2], op("Shape", op("Shape", x)), axis=0), 0, INT64)
+        rows = op("Concat", *[axes.unsqueeze(0)] * 2, axis=0)
+        return op("ScatterElements", zeros, rows, given.reshape(op("Shape", rows)), axis=1).ravel()
     pads: list[Any] = [0] * (2 * x.ndim)
     places = [side * x.ndim + axis % x.ndim for side in (0, 1) for axis in axes._type.numbers]
     for place, amount in zip(places, given._type.numbers or given.reshape(len(places)), strict=True):

@@ -4,7 +4,7 @@ from builder._ir.array import shapes
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.gradients import CONSTANT_PIECES, ZERO, gradient
-from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, up_to
+from builder._ops.versions import Rewritten, down_from, emit_at, known_rank, up_to
 
 # Gradients
 
@@ -38,8 +38,7 @@ def normalize_flattened(node: Node) -> Rewritten:
 def normalize_last_axis(node: Node) -> Rewritten:
     if _is_last_axis(node):
         return emit_at(12, node, [node.x], axis=-1)
-    if node.x.shape is None:
-        raise Unsupported("The rank of its input is unknown.")
+    known_rank(node.x)
     (moved,) = emit_at(12, node, [node.x.swapaxes(node.attr("axis"), -1)], axis=-1)
     return [moved.swapaxes(node.attr("axis"), -1)]
 

@@ -1,18 +1,18 @@
-"""MaxUnpool and MaxRoiPool. Run on labels instead of data, each tells which element it picks."""
+"""MaxUnpool and MaxRoiPool. Their gradients run the op on labels instead of data, to learn which elements it picks."""
 
 from builder._ir.array import core, shapes
-from builder._ir.array.core import op
+from builder._ir.array.core import op, widened
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.families.gather import scatter_along
 from builder._ops.gradients import REMARKS, gradient
+from builder._ops.scatter_add import scatter_along
 from builder._ops.versions import Unsupported
-from verify._exports import FLOAT32, at_least_float32
+from verify._exports import FLOAT32
 
 _LABELS = 2**24  # a float32 holds every whole number up to here
+
 REMARKS["MaxUnpool"] = "Where indices repeat, only the element that is written last gets the cotangent."
-REMARKS["MaxRoiPool"] = f"Zero for rois. Images may have up to {_LABELS:,} pixels."
 
 
 @gradient("MaxUnpool")
@@ -21,6 +21,9 @@ def unpooled(node: Node, g: Value) -> Value:
     labels = shapes.reshape_like((core.arange(g._graph, x.size) % _LABELS).astype(FLOAT32), x)
     survivors = op("MaxUnpool", labels, indices, *shape, **node.attrs)
     return where(survivors.ravel()[indices] == labels, g.ravel()[indices], 0)
+
+
+REMARKS["MaxRoiPool"] = f"Zero for rois. Images may have up to {_LABELS:,} pixels."
 
 
 @gradient("MaxRoiPool")
@@ -37,7 +40,7 @@ def pooled_regions(node: Node, g: Value) -> Value:
     winners = op("MaxRoiPool", shapes.reshape_like(ranks.astype(FLOAT32), x), rois.astype(FLOAT32), **node.attrs)
     plane = rois[:, :1].astype("int64") * channels + core.arange(graph, channels)
     slots = plane.unsqueeze([2, 3]) * (area + 1) + winners.astype("int64")
-    wide = g.ravel().astype(at_least_float32(g.dtype))
+    wide = widened(g.ravel())
     by_rank = scatter_along(wide, slots.ravel(), 0, planes * (area + 1), repeats=True).astype(g.dtype)
     return shapes.reshape_like(op("GatherElements", by_rank.reshape(planes, area + 1), ranks, axis=1), x)
 

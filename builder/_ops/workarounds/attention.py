@@ -11,7 +11,7 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.registry import again, workaround
 from verify._exports import find_schema
@@ -25,12 +25,12 @@ def _attention(node: Node) -> Rewritten:
     if node.y._graph.opset not in _KERNEL_OPSETS or node.x.dtype not in (np.float16, np.float32):
         return None
     if _gives_masked_scores(node) or _may_ignore_causality(node):
-        return DECOMPOSITIONS[node.op](node)
+        return decompose(node)
     mask = node.input(3)
     if mask is None or mask.dtype.kind != "f" or not _may_hold_lowest(mask):
         return None
     if node.attr("is_causal") and node.x.dtype == np.float16:  # a masked score could round to that of a later key
-        return DECOMPOSITIONS[node.op](node)
+        return decompose(node)
     lowest, raised = _two_lowest(mask)
     return again(node, [*node.inputs[:3], op("Where", mask == lowest, raised, mask), *node.inputs[4:]])
 

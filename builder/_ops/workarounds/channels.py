@@ -3,8 +3,8 @@
 from builder._ir.array import shapes
 from builder._ir.array.core import op
 from builder._ir.node import Node
-from builder._ops.decompositions import DECOMPOSITIONS
-from builder._ops.families.resize import ROI, SCALES, SIZES, known_scales, resized_axes, setting
+from builder._ops.decompositions import decompose
+from builder._ops.families.resize_inputs import ROI, SCALES, SIZES, known_scales, resized_axes, setting
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.registry import again, workaround
 
@@ -15,7 +15,7 @@ _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 def _dilated_blocks(node: Node) -> Rewritten:
     """Under dilations it mixes up the channels, unless the image has two axes."""
     dilations = node.attr("dilations") or ()
-    return DECOMPOSITIONS["Col2Im"](node) if len(dilations) != 2 and max(dilations, default=1) > 1 else None
+    return decompose(node) if len(dilations) != 2 and max(dilations, default=1) > 1 else None
 
 
 @workaround("Resize")
@@ -27,8 +27,8 @@ def _resize_with_channels_first(node: Node) -> Rewritten:
     if scales[3] != 1 or (scales[1] == 1 and not (1 in axes and 3 not in axes)):
         return None
     # No Transpose moves past a Flatten, so the optimizer cannot bring the old layout back.
-    turned = node.x.transpose(_CHANNELS_FIRST)
-    inputs = [shapes.reshape_like(op("Flatten", turned, axis=0), turned), *node.inputs[1:]]
+    channels_first = node.x.transpose(_CHANNELS_FIRST)
+    inputs = [shapes.reshape_like(op("Flatten", channels_first, axis=0), channels_first), *node.inputs[1:]]
     if node.attr("axes"):
         (y,) = again(node, inputs, axes=[_CHANNELS_LAST[axis] for axis in axes])
     else:

@@ -11,6 +11,8 @@ from builder._ir.value import Value
 from builder._ops.workarounds.registry import again
 from verify._exports import CALL, Type, is_float
 
+HAS_WHERE = 9  # the first opset with Where
+
 
 class Result:
     """A value as `verify`'s patterns see it, and as it will be written: with no Identity that restates its type."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.common import size_value, unless_above
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.assertions import refuse_if_known, runtime_assert
+from builder._ops.common import size_value
+from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.registry import again, workaround
 
@@ -16,52 +16,51 @@ def _may_be_empty(x: Value, first_axis: int = 0) -> bool:
     return x.shape is None or not all(isinstance(size, int) and size for size in x.shape[first_axis:])
 
 
-def _guarded(node: Node, index: int, count: Value, problem: str) -> Sequence[Value]:
-    """The node, which unless `count` is positive fails with `problem` before it reads its input `index`."""
-    x = node.inputs[index]
+def _assert_positive(node: Node, index: int, count: Value, problem: str) -> Sequence[Value]:
+    """The node, with an assertion on its input `index` that `count` is positive."""
+    x, wrong = node.inputs[index], size_value(node.y, 1) > size_value(node.y, count)
     assert x is not None
-    zero = unless_above(size_value(x, 1), size_value(x, count), problem)
-    checked = core.shaped_like(x.reshape(op("Shape", x) + zero), x)
-    return again(node, [*node.inputs[:index], checked, *node.inputs[index + 1 :]])
+    refuse_if_known(wrong, problem)
+    return again(node, [*node.inputs[:index], runtime_assert(wrong, problem, x), *node.inputs[index + 1 :]])
 
 
-def _with_elements(node: Node, index: int, first_axis: int) -> Rewritten:
+def _assert_nonempty(node: Node, index: int, first_axis: int) -> Rewritten:
     """The node, which fails if its input `index` has an empty axis from `first_axis` on."""
     x, name = node.operands[index], node.schema.input(index).name
     if not _may_be_empty(x, first_axis):
         return None
     sizes = "spatial sizes" if first_axis else "sizes"
     problem = f"{node.op} cannot run on an empty {name}. Give {name} {sizes} of 1 or more."
-    return _guarded(node, index, op("ReduceProd", op("Shape", x)[first_axis:], keepdims=0), problem)
+    return _assert_positive(node, index, op("ReduceProd", op("Shape", x)[first_axis:], keepdims=0), problem)
 
 
 @workaround("Conv")
 def _empty_kernel(node: Node) -> Rewritten:
-    return None if node.attr("kernel_shape") else _with_elements(node, 1, 2)
+    return None if node.attr("kernel_shape") else _assert_nonempty(node, 1, 2)
 
 
 @workaround("ConvInteger", "QLinearConv")
 def _empty_quantized_weight(node: Node) -> Rewritten:
-    return _with_elements(node, 3 if node.op == "QLinearConv" else 1, 0)
+    return _assert_nonempty(node, 3 if node.op == "QLinearConv" else 1, 0)
 
 
 @workaround("ConvTranspose")
 def _empty_volume(node: Node) -> Rewritten:
     """Only the kernel for three or more spatial axes is at fault."""
     flat = any(each.shape is not None and each.ndim < 5 for each in node.operands[:2])
-    return None if flat else _with_elements(node, 0, 2)
+    return None if flat else _assert_nonempty(node, 0, 2)
 
 
 @workaround("InstanceNormalization", "RoiAlign")
 def _empty_image(node: Node) -> Rewritten:
-    return _with_elements(node, 0, 2)
+    return _assert_nonempty(node, 0, 2)
 
 
 @workaround("Einsum")
 def _empty_diagonal(node: Node) -> Rewritten:
     terms = node.attr("equation").replace(".", "").replace(" ", "").partition("->")[0].split(",")
     if any(len(set(term)) < len(term) and _may_be_empty(x) for term, x in zip(terms, node.operands, strict=True)):
-        return DECOMPOSITIONS["Einsum"](node)
+        return decompose(node)
     return None
 
 
@@ -74,7 +73,7 @@ def _empty_frame(node: Node) -> Rewritten:
     if length is None or length._type.numbers:
         return None
     problem = "the frames of an STFT are empty. Give a window, or a frame_length, of 1 or more samples."
-    return _guarded(node, 1, length, problem)
+    return _assert_positive(node, 1, length, problem)
 
 
 @workaround("Unique")
@@ -84,4 +83,4 @@ def _empty_slices(node: Node) -> Rewritten:
         return None
     count = op("Size", x) + (x.length(axis) == 0).astype("int64")
     problem = f"Unique compares slices along axis {axis} that are empty. Give the other axes sizes of 1 or more."
-    return _guarded(node, 0, count, problem)
+    return _assert_positive(node, 0, count, problem)

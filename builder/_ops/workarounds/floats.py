@@ -6,13 +6,13 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewritten
+from builder._ops.workarounds.common import HAS_WHERE
 from builder._ops.workarounds.registry import again, workaround
 from verify._exports import FLOAT32, is_float
 
 _SATURATED = 40  # beyond it a sigmoid rounds to 1 in float64, and its gradient cannot overflow float32
-_HAS_WHERE = 9
 _LONG = 2**16  # elements, from which a float32 sum can drift by 1e-4
 
 
@@ -27,7 +27,7 @@ def _sigmoid(node: Node) -> Rewritten:
 
 @workaround("Swish", if_imported=False)
 def _swish(node: Node) -> Rewritten:
-    return DECOMPOSITIONS["Swish"](node)
+    return decompose(node)
 
 
 @workaround("Tanh", if_imported=False)
@@ -49,7 +49,7 @@ def _extreme(node: Node) -> Rewritten:
 @workaround("ArgMax", "ArgMin", if_imported=False)
 def _position_of_extreme(node: Node) -> Rewritten:
     """A NaN is the extreme, as in NumPy."""
-    if not is_float(node.x.dtype) or node.x._graph.opset < _HAS_WHERE:
+    if not is_float(node.x.dtype) or node.x._graph.opset < HAS_WHERE:
         return None
     is_nan = op("IsNaN", node.x).astype(FLOAT32)
     any_nan = op("ReduceSum", is_nan, [node.attr("axis")], keepdims=node.attr("keepdims")) > 0
@@ -118,4 +118,4 @@ def _nan_if_empty(node: Node) -> Rewritten:
 
 def _at_most(x: Value, limit: int) -> Value:
     """It keeps a NaN. Clip is the faster, but had only float32 at first."""
-    return op("Clip", x, -math.inf, limit) if x.dtype == FLOAT32 else core.op("Min", x, limit)
+    return op("Clip", x, -math.inf, limit) if x.dtype == FLOAT32 else op("Min", x, limit)

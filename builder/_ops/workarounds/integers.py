@@ -6,15 +6,15 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.assertions import runtime_assert
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.common import Result
+from builder._ops.workarounds.common import HAS_WHERE, Result
 from builder._ops.workarounds.registry import again, workaround
 from verify._exports import INT64
 
 _INEXACT = 2.0**53 - 2.0**29  # the last float32 before float64 starts to skip integers
 _DIGIT = 2**22  # a sum of 2**31 such digits is exact
 _EXPONENT_BITS = 6  # a higher power of any base but -1, 0 and 1 overflows
-_HAS_WHERE = 9
 
 
 @workaround("Div", if_imported=False)
@@ -43,7 +43,7 @@ def _refuse_large(node: Node) -> Rewritten:
         return None
     (y,) = again(node, node.inputs)
     meaning = f"this {node.op} of integers reaches 2**53, where onnxruntime rounds it. Cast its input to float64."
-    return [core.runtime_assert((abs(y.astype("float32")) > _INEXACT).any(), meaning, y)]
+    return [runtime_assert((abs(y.astype("float32")) > _INEXACT).any(), meaning, y)]
 
 
 @workaround("Pow", if_imported=False)
@@ -58,7 +58,7 @@ def _power(node: Node) -> Rewritten:
         for digit in f"{numbers[0]:b}"[1:]:
             power = power * power * base if digit == "1" else power * power
         return [power]
-    if base._graph.opset < _HAS_WHERE:
+    if base._graph.opset < HAS_WHERE:
         return None
     exponent = exponent.astype(INT64)
     power, square, rest = core.full(base._graph, (), 1, INT64), base, exponent

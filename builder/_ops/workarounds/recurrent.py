@@ -2,6 +2,7 @@
 
 from builder._ir.array import core
 from builder._ir.node import Node
+from builder._ops.assertions import runtime_assert
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.registry import again, workaround
 
@@ -11,4 +12,4 @@ def _refuse_empty(node: Node) -> Rewritten:
     if core.fixed_shape(node.x) is not None and node.x.size != 0:
         return None
     meaning = f"the input of this {node.op} is empty. Give it at least one sequence, one step and one feature."
-    return again(node, [core.runtime_assert(core.op("Size", node.x) == 0, meaning, node.x), *node.inputs[1:]])
+    return again(node, [runtime_assert(core.op("Size", node.x) == 0, meaning, node.x), *node.inputs[1:]])

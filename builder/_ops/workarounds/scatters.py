@@ -1,7 +1,7 @@
 """ScatterND, whose reductions lose updates on several threads."""
 
 from builder._ir.node import Node
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.common import Result
 from builder._ops.workarounds.registry import workaround
@@ -10,4 +10,4 @@ from verify._exports import patterns
 
 @workaround("ScatterND")
 def _scatter_elements(node: Node) -> Rewritten:
-    return DECOMPOSITIONS["ScatterND"](node) if patterns.racing_scatter(Result(node.y)) else None
+    return decompose(node) if patterns.racing_scatter(Result(node.y)) else None
