@@ -1,10 +1,11 @@
-import pytest
-from onnx import helper
+"""The layer and the phase (forward, backward or update) that each node is attributed to."""
 
-from builder import Builder, Trainer, nn, optim
+import pytest
+from models import model_from
+
+from builder import Builder, Trainer, nn, optim, summary
 from builder._ir.walk import Live
 from builder._onnx.convert import write
-from builder._util.origin import layer_of
 
 
 def marks(nodes, op):
@@ -42,16 +43,18 @@ def test_all_that_grad_adds_is_backward():
     [
         ("/encoder/layer.0/fc/Gemm", None, "encoder/layer.0/fc"),
         ("encoder.fc.Gemm_0", None, "encoder.fc"),
-        ("Gemm_3", None, ""),
+        ("Gemm_3", None, "y"),  # a node in no layer is listed under its output
         ("node_linear", "['', 'encoder', 'encoder.fc', 'linear']", "encoder.fc"),
-        ("node_linear", "", ""),
+        ("node_linear", "", "y"),
     ],
 )
 def test_layer_of_an_imported_node(name, scopes, layer):
-    node = helper.make_node("Relu", ["x"], ["y"], name=name)
+    model = model_from("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    (node,) = model.graph.node
+    node.name = name
     if scopes is not None:
         node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
-    assert layer_of(node) == layer
+    assert [layer, "Relu"] in [row.split()[:2] for row in str(summary(model)).splitlines()]
 
 
 def test_a_users_rule_is_part_of_the_backward_pass(b):

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 from helpers import all_nodes, here, op_types, run_model, sample
+from models import model_from
 from numpy.testing import assert_allclose
 
 from builder import Builder, BuildError, ConversionError
-from builder._onnx import writer
 
 DATA = sample(2, 3, 4, dtype="float32")
 
@@ -44,14 +44,24 @@ def test_equal_weights_stay_apart_and_node_names_are_unique(b):
     assert len(set(names)) == len(names)
 
 
-def test_bad_outputs(b, monkeypatch):
+def test_bad_outputs(b):
     x = b.input("x", "float32", [1])
     for outputs, message in [({"x": x + 1}, "name of an input"), ({}, "needs an output"), ([x], "as a dict")]:
         with pytest.raises(BuildError, match=message):
             b.to_onnx(outputs)
-    monkeypatch.setattr(writer, "MOST_WEIGHT_BYTES", 100)
-    with pytest.raises(BuildError, match="400 bytes"):
-        b.to_onnx({"y": b.param("w", [0.0] * 100)})
+
+
+def test_weights_beyond_protobufs_limit_are_refused(tmp_path):
+    model = model_from("g () => (float[N] y) { y = Neg(w) }")
+    weight = model.graph.initializer.add(name="w", data_type=onnx.TensorProto.FLOAT, dims=[2**29])
+    weight.data_location = onnx.TensorProto.EXTERNAL
+    weight.external_data.add(key="location", value="w.bin")
+    onnx.save(model, tmp_path / "m.onnx")
+    with (tmp_path / "w.bin").open("wb") as file:
+        file.truncate(2**31)  # a hole in the file, which takes no space
+    b = Builder.from_onnx(tmp_path / "m.onnx")
+    with pytest.raises(BuildError, match="2,147,483,648 bytes"):
+        b.to_onnx(b.outputs)
 
 
 def test_a_node_that_is_right_for_the_opset_stays_as_written():

@@ -1,6 +1,7 @@
 """`b.save`, and the commands that write a model."""
 
 import os
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -33,12 +34,25 @@ def test_a_model_is_tuned_and_saved_over_itself(tmp_path, external, files):
     path, (b, outputs) = tmp_path / files[0], dense(1)
     b.save(path, outputs, external_data=external)
     tuned = Builder.from_onnx(path)
-    assert isinstance(tuned._graph.weights.arrays["w"].base.base, np.memmap) if external else answer(path) == 1
+    assert answer(path) == 1
     Trainer(tuned.outputs["y"].mean(), optim.SGD(lr=3 * 601), params="v").step({"x": X})
     tuned.save(path, tuned.outputs, external_data=external)
     assert (sorted(os.listdir(tmp_path)), answer(path)) == (files, 0)
     tuned.set_weights({"v": np.full((601, 3), 2)}, strict=False)
     assert tuned.run(tuned.outputs["y"], {"x": X}) == pytest.approx(2)
+
+
+def test_an_import_maps_a_data_file_and_copies_no_large_weight(tmp_path):
+    b, outputs = dense(1)
+    b.save(tmp_path / "m.onnx", outputs, external_data=True)
+    Builder.from_onnx(tmp_path / "m.onnx")  # loads the modules, which would count as memory
+    tracemalloc.start()
+    try:
+        Builder.from_onnx(tmp_path / "m.onnx")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < b.get_weights()["w"].nbytes / 4
 
 
 @pytest.mark.parametrize("failing", range(4))

@@ -21,7 +21,6 @@ from helpers import run_model
 import verify
 from builder import Builder, BuildError, Trainer, optim
 from builder._cli import main
-from builder._models.saving.references import data_files_of
 from verify._files import ModelFile
 
 X = np.ones((1, 300), "float32")
@@ -108,13 +107,18 @@ def test_other_files_neither_go_nor_take_the_usual_name():
     assert (number_in(), number_in("best_m.onnx"), files()) == (3, 1, sorted(before + USUAL))
 
 
-def test_data_files_are_found_past_large_embedded_weights():
+@pytest.mark.parametrize("place", ["initializer", "attribute"])
+@pytest.mark.parametrize("path", ["b", "a" * 200], ids=["short", "long"])
+def test_another_models_data_file_is_found_past_large_embedded_weights(place, path):
     b, outputs = filled(1)
-    model = b.to_onnx(outputs)
-    for tensor, location in ((model.graph.initializer.add(), "a" * 200), (model.graph.node[0].attribute.add().t, "b")):
-        tensor.external_data.add(key="location", value=location)
-    Path("m.onnx").write_bytes(model.SerializeToString())
-    assert data_files_of(Path("m.onnx")) == {Path("a" * 200), Path("b")}
+    other = b.to_onnx(outputs)
+    tensor = other.graph.initializer.add() if place == "initializer" else other.graph.node[0].attribute.add().t
+    tensor.external_data.add(key="location", value=f"{path}.data")
+    save(1, path)
+    Path("other.onnx").write_bytes(other.SerializeToString())
+    before = Path(f"{path}.data").read_bytes()
+    save(2, path)
+    assert (number_in(path), Path(f"{path}.data").read_bytes() == before, len(files())) == (2, True, 4)
 
 
 @pytest.mark.parametrize("index", range(4))

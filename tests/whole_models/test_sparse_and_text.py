@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from helpers import run_model
+from helpers import all_nodes, run_model
 from onnx.numpy_helper import from_array
 
 import builder
@@ -42,7 +42,7 @@ def holding(tensor, place="initializer"):
     model = onnx.parser.parse_model(f"{HEADER} g (float x) => (float[?, ?] y) {{ {nodes} y = Mul(x, c) }} {function}")
     if place == "initializer":
         model.graph.sparse_initializer.append(tensor)
-    for node in verify._protos.nested_nodes([*model.graph.node, *(n for f in model.functions for n in f.node)]):
+    for node in [node for body in (model.graph, *model.functions) for node in all_nodes(body)]:
         if node.op_type == "Constant":
             node.attribute.append(onnx.helper.make_attribute("sparse_value", tensor))
     return model
@@ -86,10 +86,15 @@ def test_the_limit_is_for_all_sparse_tensors_together():
         tracemalloc.stop()
 
 
-def test_a_pruned_weight_does_not_count_against_the_limit(monkeypatch):
-    monkeypatch.setattr("verify._files._MOST_EXCESS", 0)
-    model = holding(sparse([100, 100], np.arange(0, 10_000, 100), np.ones(100)))
-    assert Builder.from_onnx(model).get_weights()["c"].sum(0).tolist() == [100] + [0] * 99
+def test_a_pruned_weight_does_not_count_against_the_limit():
+    def pruned(length):
+        return holding(sparse([1, length], np.arange(0, 10_000, 100), np.ones(100)))
+
+    longest = 100 * 100 + 2**25  # 100 elements for each stored value, and then the limit's 128 MiB
+    weight = Builder.from_onnx(pruned(longest)).get_weights()["c"]
+    assert (weight.sum(), weight[0, :10_000:100].tolist()) == (100, [1] * 100)
+    with pytest.raises(verify.ModelFileError, match="'c' is sparse"):
+        Builder.from_onnx(pruned(longest + 1))
 
 
 @pytest.mark.parametrize(
