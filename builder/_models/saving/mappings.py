@@ -7,8 +7,8 @@ from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
-from builder._ir.graph import Graph
 from builder._ir.value import Value
+from builder._ir.weights import Weights
 from verify._exports import Array, map_of
 
 
@@ -31,11 +31,11 @@ def _copy_views(files: Set[Path], arrays: dict[str, Array]) -> bool:
         return copies[id(array)][1]
 
     # Graphs keep no list of their values, and each trainer and cached session has a graph of its own.
-    holders = gc.get_referrers(Graph, Value)
+    holders = gc.get_referrers(Weights, Value)
     for holder in holders:
         if isinstance(holder, Value) and (array := getattr(holder, "_array", None)) is not None:
             holder._array = in_memory(array)
-    for weights in (arrays, *(getattr(holder, "_arrays", {}) for holder in holders if isinstance(holder, Graph))):
+    for weights in (arrays, *(getattr(holder, "_arrays", {}) for holder in holders if isinstance(holder, Weights))):
         for name, array in weights.copy().items():
             copy = in_memory(array)
             if name in weights and weights[name] is array:  # else another thread has just set it
