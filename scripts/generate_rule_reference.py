@@ -4,7 +4,7 @@ from itertools import groupby
 from pathlib import Path
 
 import verify._node  # noqa: F401 (declares the builder's own rules)
-from verify._constraints import CONSTRAINTS, Constraint
+from verify._catalogue import RULES, Rule
 
 TARGET = Path(__file__).parents[1] / "docs/rules.md"
 
@@ -21,19 +21,19 @@ ONNX spec forbids. A warning is legal, but onnxruntime refuses it or implementat
 
 def render() -> str:
     lines = [HEAD]
-    for family, rules in groupby(sorted(CONSTRAINTS), key=lambda rule: rule.partition(".")[0]):
+    for family, names in groupby(sorted(RULES), key=lambda name: name.partition(".")[0]):
         lines += [f"## {family}\n", "| Rule | Severity | What must hold | Ops | Opsets |", "|---|---|---|---|---|"]
-        lines += [*(row(CONSTRAINTS[rule]) for rule in rules), ""]
+        lines += [*(row(RULES[name]) for name in names), ""]
     return "\n".join(lines)
 
 
-def row(constraint: Constraint) -> str:
-    statement, ops = constraint.statement.replace("|", r"\|"), ", ".join(constraint.ops) or "any"
-    return f"| `{constraint.rule}` | {constraint.severity} | {statement} | {ops} | {opsets(constraint)} |"
+def row(rule: Rule) -> str:
+    statement, ops = rule.statement.replace("|", r"\|"), ", ".join(rule.ops) or "any"
+    return f"| `{rule.name}` | {rule.severity} | {statement} | {ops} | {opsets(rule)} |"
 
 
-def opsets(constraint: Constraint) -> str:
-    since, until = constraint.since, constraint.until
+def opsets(rule: Rule) -> str:
+    since, until = rule.since, rule.until
     if until is None:
         return "all" if since == 1 else f"from {since}"
     return str(since) if since == until else f"{since} to {until}"

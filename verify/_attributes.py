@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from verify._constraints import error
+from verify._catalogue import error
 from verify._site import Site, opsets_where
 from verify._types import tensor_dtypes
 
@@ -70,7 +70,7 @@ def _int(value: Any) -> int:
 
 
 def _float(value: Any) -> float:
-    # The file holds a float32, so rules must compute with that one.
+    # The file holds a float32, so checks must compute with that one.
     with np.errstate(over="ignore"):
         return float(np.float32(_instance(Real)(value)))
 

@@ -12,16 +12,16 @@ _ENDLESS = 2**62  # exporters write "to the end" as a number near the limit of i
 _HIGHEST_DEGREE = 16
 
 
-def measured(size: Size) -> Size:
-    """`size`, marked as that of an axis, which is never negative. An axis is the broadcast of itself."""
-    return size if isinstance(size, int) or size.joins else evolve(size, joins=frozenset([size]))
+def as_axis_size(size: Size) -> Size:
+    """`size`, marked as the size of an axis, which is never negative. The mark is that it is a broadcast of itself."""
+    return size if isinstance(size, int) or size.broadcast_of else evolve(size, broadcast_of=frozenset([size]))
 
 
 def never_negative(size: Size) -> bool:
     if isinstance(size, int):
         return size >= 0
     # The only symbol that can be negative is the rounded quotient of a difference.
-    return bool(size.joins) or all(
+    return bool(size.broadcast_of) or all(
         coefficient > 0 and not any(symbol.startswith("floor(") and "-" in symbol for symbol in symbols)
         for symbols, coefficient in size.terms
     )
@@ -51,7 +51,7 @@ def smaller(a: Size, b: Size) -> Size:
 
 
 def joint_size(a: Size, b: Size) -> Size | None:
-    """`broadcast`, which also knows that the first T rows of a table fit a sequence of T only if they are T."""
+    """Like `broadcast`, and knows that min(n, T) broadcasts with T only if it equals T, as in `table[:T] + x`."""
     if isinstance(a, Symbolic) and isinstance(b, Symbolic) and a != b:
         for part, whole in ((a, b), (b, a)):
             limit = re.match(r"min\((\d{1,19}),", part.terms[0][0][0])
@@ -80,12 +80,12 @@ def _span(size: Size, start: Size, end: Size) -> Size | None:
     """The length of a forward slice with step 1, if it is known from which end each bound counts."""
     if end == size or (isinstance(end, int) and end >= _ENDLESS):
         if isinstance(start, int) and start < 0:
-            return smaller(-start, measured(size))
-        end = measured(size)
+            return smaller(-start, as_axis_size(size))
+        end = as_axis_size(size)
     elif isinstance(end, int) and end < 0:
         end = size + end
     elif never_negative(end):
-        end = smaller(measured(size), end)
+        end = smaller(as_axis_size(size), end)
     else:
         return None
     return clamped(end if start == 0 else end - start) if never_negative(start) else None

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from verify._bounds import at_most, is_trackable, measured, never_negative, slice_range, smaller
+from verify._bounds import as_axis_size, at_most, is_trackable, never_negative, slice_range, smaller
 from verify._site import Site
 from verify._sizes import Size, Symbolic, exact_quotient, product
-from verify._types import MOST_CONTENTS, Array, DType, Type
+from verify._types import MAX_CONTENTS, Array, DType, Type
 
 Contents = tuple[Any, ...] | None
 # A tracker gives the output's elements, in anything that NumPy can flatten, or None.
 _Tracker = Callable[[Site, tuple[int, ...]], Any]
 
-_MOST_COMPUTED = 128  # more elements than this are data, not sizes
-_MOST_AXES = 8
+_MAX_COMPUTED = 128  # more elements than this are data, not sizes
+_MAX_AXES = 8
 _TRACKED = {np.dtype(name) for name in ("bool", "int32", "int64", "float32")}
 _READ_TYPES = ("Shape", "Size", "OptionalHasElement")  # they need no input's contents
 
@@ -53,10 +53,10 @@ def _constant(site: Site) -> Contents:
     return None if name is None else Type.of(np.array(site.attrs[name])).contents
 
 
-def _small(type_: Type, most: int = _MOST_COMPUTED) -> tuple[int, ...] | None:
+def _small(type_: Type, most: int = _MAX_COMPUTED) -> tuple[int, ...] | None:
     """The shape, if it is fixed and has few elements."""
     sizes = tuple(size for size in type_.shape or () if isinstance(size, int))
-    fits = sizes == type_.shape and len(sizes) <= (_MOST_AXES if type_.dtype.kind == "i" else 1)
+    fits = sizes == type_.shape and len(sizes) <= (_MAX_AXES if type_.dtype.kind == "i" else 1)
     return sizes if fits and math.prod(size or 1 for size in sizes) <= most else None
 
 
@@ -76,19 +76,19 @@ def _stored(element: Any, dtype: DType) -> Any:
 
 def _elements(site: Site, index: int) -> Array | None:
     type_ = site.input(index)
-    if type_ is None or (shape := _small(type_, MOST_CONTENTS)) is None:
+    if type_ is None or (shape := _small(type_, MAX_CONTENTS)) is None:
         return None
     return np.full(shape, None) if type_.contents is None else np.array(type_.contents, object).reshape(shape)
 
 
 def _shape(site: Site, _: tuple[int, ...]) -> Any:
     shape = site.shape(0)
-    return shape and [measured(size) for size in shape[site.attr("start", 0) : site.attr("end")]]
+    return shape and [as_axis_size(size) for size in shape[site.attr("start", 0) : site.attr("end")]]
 
 
 def _size(site: Site, _: tuple[int, ...]) -> Any:
     shape = site.shape(0)
-    return None if shape is None else measured(product(shape))
+    return None if shape is None else as_axis_size(product(shape))
 
 
 def _has_element(site: Site, _: tuple[int, ...]) -> Any:
@@ -163,7 +163,7 @@ def _arithmetic(compute: Callable[[Size, Size], Size]) -> Callable[..., Any]:
         result = compute(a, b)
         if not is_trackable(result):
             return None
-        return measured(result) if never_negative(a) and never_negative(b) else result
+        return as_axis_size(result) if never_negative(a) and never_negative(b) else result
 
     return _on_sizes(apply)
 
@@ -174,12 +174,12 @@ def _divide(a: Size, b: Size) -> Size | None:
         return None if b == 0 else exact
     if isinstance(a, int) and isinstance(b, int):
         return a // b + ((a < 0) != (b < 0))
-    return measured(a // b) if never_negative(a) and never_negative(b) else None
+    return as_axis_size(a // b) if never_negative(a) and never_negative(b) else None
 
 
 def _remainder(a: Size, b: Size) -> Size | None:
     """Only for operands that are not negative, where `fmod` makes no difference."""
-    return measured(a - a // b * b) if b != 0 and never_negative(a) and never_negative(b) else None
+    return as_axis_size(a - a // b * b) if b != 0 and never_negative(a) and never_negative(b) else None
 
 
 def _less(a: Size, b: Size) -> bool | None:

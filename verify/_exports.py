@@ -2,7 +2,8 @@
 
 from verify import _patterns as patterns
 from verify._attributes import suggestion
-from verify._constraints import CONSTRAINTS
+from verify._cache import CachingVerifier
+from verify._catalogue import RULES
 from verify._files import BINARY_START, DECODE_ERRORS, ModelFile, ModelOrPath, decode, format_of, map_of, read_model
 from verify._findings import report
 from verify._model.order import outer_names
@@ -30,7 +31,7 @@ from verify._types import (
     BOOL,
     FLOAT32,
     INT64,
-    MOST_CONTENTS,
+    MAX_CONTENTS,
     Array,
     DType,
     Type,
@@ -42,25 +43,25 @@ from verify._types import (
     type_from_proto,
     type_to_proto,
 )
-from verify._verdicts import Verdicts
 from verify._window import Window, read_windows
 
 __all__ = [
     "BINARY_START",
     "BOOL",
     "CALL",
-    "CONSTRAINTS",
     "DECODE_ERRORS",
     "DROPS_LAST_WINDOW",
     "FLAGGED",
     "FLOAT32",
     "INT64",
-    "MOST_CONTENTS",
+    "MAX_CONTENTS",
     "NEWEST_OPSET",
     "PLAIN_CONVS",
     "POOLS",
+    "RULES",
     "SENSITIVE",
     "Array",
+    "CachingVerifier",
     "DType",
     "ModelFile",
     "ModelOrPath",
@@ -70,7 +71,6 @@ __all__ = [
     "Size",
     "Symbolic",
     "Type",
-    "Verdicts",
     "Window",
     "as_text",
     "at_least_float32",

@@ -28,9 +28,9 @@ _FETCH = "is a Git LFS pointer, not the file that it stands for. Fetch that with
 _REWRITE = "Correct it, or give a binary model the extension .onnx."
 # Each map holds a file open, and some exporters write a file for each tensor.
 _SMALLEST_MAPPED = 2**20
-_MOST_COPIED = 4096  # bytes: a smaller tensor keeps no map open
-_MOST_ATTEMPTS = 20
-_ELEMENTS_PER_VALUE, _MOST_EXCESS = 100, 2**27
+_MAX_COPIED = 4096  # bytes: a smaller tensor keeps no map open
+_MAX_ATTEMPTS = 20
+_ELEMENTS_PER_VALUE, _MAX_EXCESS = 100, 2**27
 _MISTAKEN = {
     rb"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint. Unpack it, or export the model to ONNX",
     rb"\x1f\x8b": "a gzip archive. Unpack it",
@@ -59,7 +59,7 @@ class ModelFile:
         if is_external(tensor):
             path, offset, length = self._locate(tensor)
             data = self._read(tensor, path)[offset : offset + length]
-            data = data.copy() if length <= _MOST_COPIED else data
+            data = data.copy() if length <= _MAX_COPIED else data
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
             if element_bits(tensor.data_type) >= 8:
                 return data.view(dtype.newbyteorder("<") if dtype.kind in "iufc" else dtype).reshape(tensor.dims)
@@ -70,7 +70,7 @@ class ModelFile:
             raise self._error(tensor, f"cannot be decoded ({_brief(error)}). Export the model again.") from None
 
     def dense(self, tensor: SparseTensorProto) -> Array:
-        """A sparse tensor's elements. The limit is for the model, so that a small file cannot fill the memory."""
+        """A sparse tensor as a dense array. A limit for the whole model keeps a small file from filling the memory."""
         if fault := layout_fault(tensor):
             raise self._error(tensor.values, f"{fault}. Export the model again.")
         if (key := tensor.SerializeToString()) in self._dense:  # a function's constant is read at each call
@@ -80,12 +80,12 @@ class ModelFile:
         if fault := index_fault(dims, indices):
             raise self._error(tensor.values, f"{fault}. Export the model again.")
         excess = self._excess + max(0, math.prod(dims) - _ELEMENTS_PER_VALUE * values.size) * values.itemsize
-        if excess > _MOST_EXCESS:
+        if excess > _MAX_EXCESS:
             raise self._error(
                 tensor.values,
                 f"is sparse, and would take {math.prod(dims) * values.itemsize:,} bytes as a dense {dims!s:.80}. "
                 f"A model's sparse tensors may expand to {_ELEMENTS_PER_VALUE} elements for each stored value, and "
-                f"{_MOST_EXCESS >> 20} MiB more in all. Store it dense, or compute with its values and indices.",
+                f"{_MAX_EXCESS >> 20} MiB more in all. Store it dense, or compute with its values and indices.",
             )
         dense = np.full(dims, "", object) if values.dtype.kind == "O" else np.zeros(dims, values.dtype)
         dense.reshape(-1)[flat_indices(dims, indices)] = values
@@ -155,7 +155,7 @@ def read_model(model_or_path: ModelOrPath, *, open_data: bool = False) -> ModelF
     path = Path(model_or_path)
     label = as_text(str(path))
     # If a save replaces the model meanwhile, the data files may be another model's.
-    for _ in range(_MOST_ATTEMPTS):
+    for _ in range(_MAX_ATTEMPTS):
         version = _version(path)
         try:
             model = ModelFile(_parse(path, label), Path(os.path.realpath(path.parent)), label)

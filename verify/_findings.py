@@ -13,6 +13,12 @@ class Finding:
 
     An error is a node that the spec forbids at its opset. A warning is a legal node that onnxruntime
     refuses, or on which implementations disagree.
+
+    Attributes:
+        severity: "error" or "warning".
+        rule: The identifier of the broken rule, such as "conv.channels". docs/rules.md lists them all.
+        node: Where the fault is: the node's path through subgraphs and calls, or a place such as "input x".
+        message: What is wrong, and on the next line how to fix it.
     """
 
     severity: Literal["error", "warning"]

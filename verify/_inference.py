@@ -1,4 +1,4 @@
-"""onnx's own inference, for the ops that have no shape rule here."""
+"""onnx's own inference, for the ops whose checks give no shapes."""
 
 import re
 

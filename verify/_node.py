@@ -7,18 +7,18 @@ from attrs import evolve
 from onnx import GraphProto
 
 from verify._attributes import read_attributes
-from verify._constraints import error
+from verify._catalogue import error
 from verify._findings import VerifyError
 from verify._model.order import outer_names
-from verify._model.scope import Scope, without_echoes
+from verify._model.scope import Scope, without_duplicates
 from verify._model.walk import Subgraphs
 from verify._outputs import output_types, require_schema
-from verify._rules.control import CONTROL_RULES, control_types
+from verify._rules.control import CONTROL_CHECKS, control_types
 from verify._signature import check_arity
 from verify._site import Site
 from verify._types import Type
 
-error("op.subgraph", CONTROL_RULES, "A GraphProto that is given to the builder defines every name that it reads.")
+error("op.subgraph", CONTROL_CHECKS, "A GraphProto that is given to the builder defines every name that it reads.")
 
 
 def verify_node(
@@ -31,7 +31,7 @@ def verify_node(
     site = Site(require_schema(op, opset, path), opset, path, inputs, {}, outputs)
     site.attrs = read_attributes(site, attrs)
     check_arity(site)
-    return site, _with_subgraphs(site) if op in CONTROL_RULES else output_types(site)
+    return site, _with_subgraphs(site) if op in CONTROL_CHECKS else output_types(site)
 
 
 def _with_subgraphs(site: Site) -> list[Type]:
@@ -45,7 +45,7 @@ def _with_subgraphs(site: Site) -> list[Type]:
     # The builder's heading names the outer node only.
     findings = [
         evolve(finding, message=f"In {finding.node[len(site.path) + 1 :]}: {finding.message}")
-        for finding in without_echoes(subgraphs.finish())
+        for finding in without_duplicates(subgraphs.finish())
     ]
     if errors := [finding for finding in findings if finding.severity == "error"]:
         raise VerifyError("\n".join(finding.message for finding in errors), errors)

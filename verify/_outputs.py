@@ -1,14 +1,14 @@
-"""The verification of a node without subgraphs: its schema, then its op's rule, then onnx's inference."""
+"""The verification of a node without subgraphs: its schema, then its op's check, then onnx's inference."""
 
 from typing import NoReturn
 
 from attrs import evolve
 
 from verify._attributes import suggestion
-from verify._constraints import error
+from verify._catalogue import error
 from verify._contents import track_contents
 from verify._inference import describe, infer
-from verify._rules import RULES
+from verify._rules import CHECKS
 from verify._schemas import Schema, find_schema, op_names
 from verify._signature import check_dtypes, check_output, output_dtype
 from verify._site import Site, opsets_where, refuse
@@ -34,8 +34,9 @@ def output_types(site: Site) -> list[Type]:
 
 
 def _bare_types(site: Site, bound: dict[str, Type]) -> list[Type]:
-    rule = RULES.get(site.op)
-    shapes = rule(site) if rule else None
+    """The types of the outputs, without their contents."""
+    check = CHECKS.get(site.op)
+    shapes = check(site) if check else None
     dtypes = [output_dtype(site.schema.output(index), bound) for index in range(site.outputs)]
     inferred = infer(site) if shapes is None or any(d is None for d in dtypes) else [None] * site.outputs
     types = []

@@ -1,6 +1,7 @@
 """The patterns of legal nodes that onnxruntime 1.32 gets wrong with its default options.
 
-`verify.check` warns of them, and the builder writes another form in their place.
+`verify.check` warns of them, and the builder writes another form in their place. Each public function tests whether a
+pattern ends in the value `y`, and its docstring says what onnxruntime then does wrong.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from verify._types import Type, is_float
 
 _REACH = 256  # values that a search visits, so that a whole graph takes linear time
 
-CALL = "a call of a local function"  # in place of an op: the optimizer inlines it, and it may end in any
+CALL = "a call of a local function"  # in place of an op: the optimizer inlines the call, so any op may be last
 
 # The optimizer copies a quantization across these.
 MOVES = frozenset(["MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"])
@@ -27,7 +28,7 @@ _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _MAY_VANISH = frozenset([*_NEUTRAL, "Cast", "Dropout", "Expand", "Identity"])
 
 
-class Result(Protocol):
+class PatternValue(Protocol):
     """A value, with the node that makes it. `op` is empty for an input, a weight or a constant."""
 
     @property
@@ -43,16 +44,16 @@ class Result(Protocol):
     @property
     def attrs(self) -> Mapping[str, Any]: ...
     @property
-    def inputs(self) -> Sequence[Result | None]: ...
+    def inputs(self) -> Sequence[PatternValue | None]: ...
 
 
-def transposed_matrix_by_vector(y: Result) -> bool:
+def transposed_matrix_by_vector(y: PatternValue) -> bool:
     """The fused MatMul overlooks the Transpose."""
     a, b = _operands(y)
     return _rank(b) == 1 and _rank(a) != 1 and _is_float(y) and _may_be_transposed(a)
 
 
-def transposed_resize(y: Result) -> bool:
+def transposed_resize(y: PatternValue) -> bool:
     """The Transpose moves behind the Resize. That fails if it is cubic, has `axes`, or now interpolates channels."""
     x, mode = _operands(y)[0], y.attrs.get("mode")
     if mode == "cubic" or "axes" in y.attrs:
@@ -60,22 +61,22 @@ def transposed_resize(y: Result) -> bool:
     return mode == "linear" and _may_be_transposed(x, but=(0, 3, 1, 2))
 
 
-def transposed_pad_with_axes(y: Result) -> bool:
+def transposed_pad_with_axes(y: PatternValue) -> bool:
     """The Transpose moves behind the Pad, whose `axes` are overlooked."""
     return _input(y, 3) is not None and _may_be_transposed(_operands(y)[0])
 
 
-def gather_of_a_range(y: Result) -> bool:
+def gather_of_a_range(y: PatternValue) -> bool:
     """The pair becomes a Slice, which reads negative bounds in another way and passes over those out of range."""
-    return _behind(_operands(y)[1]).op == "Range"
+    return _skip_no_ops(_operands(y)[1]).op == "Range"
 
 
-def gather_of_a_negative_range(y: Result) -> bool:
-    bounds = _operands(_behind(_operands(y)[1])) if gather_of_a_range(y) else []
+def gather_of_a_negative_range(y: PatternValue) -> bool:
+    bounds = _operands(_skip_no_ops(_operands(y)[1])) if gather_of_a_range(y) else []
     return any((_number(x) or 0) < 0 for x in bounds) or any(x.op in ("Neg", "Sub") for x in bounds[:1])
 
 
-def racing_scatter(y: Result) -> bool:
+def racing_scatter(y: PatternValue) -> bool:
     """Threads that reduce into one element lose each other's updates."""
     indices = _operands(y)[1].type
     array = None if indices is None else indices.array
@@ -86,26 +87,26 @@ def racing_scatter(y: Result) -> bool:
     return bool(y.attrs.get("reduction", "none") != "none")
 
 
-def product_by_an_inverse(y: Result) -> bool:
+def product_by_an_inverse(y: PatternValue) -> bool:
     """`a * (1 / b)` becomes `a / b`, and loses `a` if the node that makes it is removed in the same pass."""
     a, b = _operands(y)
-    first, second = _behind(a), _behind(b)
+    first, second = _skip_no_ops(a), _skip_no_ops(b)
     return (second is not b and _is_inverse(first)) or (first is not a and _is_inverse(second))
 
 
-def false_layer_normalization(y: Result) -> bool:
+def false_layer_normalization(y: PatternValue) -> bool:
     """`a / sqrt(mean(b ** p) + c)` is fused whatever `p`, `keepdims`, the order of a difference, or the dtypes."""
-    root = _behind(_operands(y)[1])
+    root = _skip_no_ops(_operands(y)[1])
     if root.op != "Sqrt":
         return False
-    sums = [x for x in _unchanged(_operands(root)[0]) if x.op == "Add"]
-    for mean in (_behind(term) for total in sums for term in _operands(total)):
-        if mean.op == "ReduceMean" and (power := _behind(_operands(mean)[0])).op == "Pow":
+    sums = [x for x in _through_no_ops(_operands(root)[0]) if x.op == "Add"]
+    for mean in (_skip_no_ops(term) for total in sums for term in _operands(total)):
+        if mean.op == "ReduceMean" and (power := _skip_no_ops(_operands(mean)[0])).op == "Pow":
             return not _is_usual_variance(mean, power)
     return False
 
 
-def adds_axes(y: Result) -> bool:
+def adds_axes(y: PatternValue) -> bool:
     """A stored number has more axes than the other operand, and so gives them to the result."""
     if y.op not in _NEUTRAL and y.op != "Pow":
         return False
@@ -114,68 +115,68 @@ def adds_axes(y: Result) -> bool:
     return rank is not None and rank < (_rank(high) or 0) and _is_stored_number(high) and _is_float(y)
 
 
-def fusion_that_drops_axes(y: Result) -> bool:
+def fusion_that_drops_axes(y: PatternValue) -> bool:
     """A fused activation, normalization or quotient has the shape of its input, whatever that of its constants."""
     nodes = list(islice(_upstream(y, lambda x: x.op in _ARITHMETIC or x.op in _GATES or x.op == "ReduceMean"), 32))
     return any(map(adds_axes, nodes)) and any(x.op in _GATES or _is_inverse(x) for x in nodes)
 
 
-def magnified_tails(y: Result) -> list[Result]:
+def magnified_tails(y: PatternValue) -> list[PatternValue]:
     """The Sigmoids and Tanhs whose error near their limits this node turns into a large one, or into a NaN."""
     nodes = islice(_upstream(_operands(y)[SENSITIVE[y.op]], lambda x: x.op in _ARITHMETIC or x.op in MOVES), _REACH)
     return [x for x in nodes if x.op in ("Sigmoid", "Tanh")]
 
 
-def stated_int8(y: Result) -> bool:
+def stated_int8(y: PatternValue) -> bool:
     """The optimizer makes an int8 zero point uint8, and leaves `output_dtype` as it was."""
     return bool(y.attrs.get("output_dtype")) and _is_int8(y)
 
 
-def moved_int8(y: Result) -> bool:
+def moved_int8(y: PatternValue) -> bool:
     """From opset 21 the optimizer adds a QuantizeLinear after the move, with the fault of `stated_int8`."""
-    x = _behind(_operands(y)[0])
+    x = _skip_no_ops(_operands(y)[0])
     return x.op == "DequantizeLinear" and _is_int8(_operands(x)[0]) and _is_per_tensor(x)
 
 
-def spreading_quantization(y: Result) -> bool:
+def spreading_quantization(y: PatternValue) -> bool:
     """The optimizer lets a QuantizeLinear round more than its own input.
 
     It merges two quantizations into a third, and quantizes the float weights of a product between two.
     """
-    x = _behind(_operands(y)[0])
+    x = _skip_no_ops(_operands(y)[0])
     if (earlier := _before_moves(x)).op == "DequantizeLinear":
-        return _behind(_operands(earlier)[0]).op == "QuantizeLinear" and _grid(earlier) != _grid(y)
-    x = _behind(_operands(x)[0]) if x.op in ("Relu", "Clip") else x
+        return _skip_no_ops(_operands(earlier)[0]).op == "QuantizeLinear" and _grid(earlier) != _grid(y)
+    x = _skip_no_ops(_operands(x)[0]) if x.op in ("Relu", "Clip") else x
     if x.op in ("Conv", "ConvTranspose", "Gemm"):
-        data, weights = map(_behind, _operands(x)[:2])
+        data, weights = map(_skip_no_ops, _operands(x)[:2])
         return weights.op != "DequantizeLinear" and _before_moves(data, "Pad").op == "DequantizeLinear"
     return False
 
 
-def quantized_move(y: Result) -> bool:
+def quantized_move(y: PatternValue) -> bool:
     """A QuantizeLinear is copied to before the moves, and rounds a value there that is an output too."""
-    x, rounded = _behind(_operands(y)[0]), list[Result]()
+    x, rounded = _skip_no_ops(_operands(y)[0]), list[PatternValue]()
     while x.op in MOVES:
-        rounded += _unchanged(_operands(x)[0])
+        rounded += _through_no_ops(_operands(x)[0])
         x = rounded[-1]
     return x.op != "DequantizeLinear" and any(value.op and value.may_be_output for value in rounded)
 
 
-def _is_usual_variance(mean: Result, power: Result) -> bool:
+def _is_usual_variance(mean: PatternValue, power: PatternValue) -> bool:
     base, exponent = _operands(power)
-    centred = _behind(base)
+    centred = _skip_no_ops(base)
     if centred.op == "Sub":
         base, other = _operands(centred)
-        if _behind(base).op == "ReduceMean" or not _behind(other).attrs.get("keepdims", 1):
+        if _skip_no_ops(base).op == "ReduceMean" or not _skip_no_ops(other).attrs.get("keepdims", 1):
             return False
     listed = _input(mean, 1)
     axes = (listed.type and listed.type.numbers) if listed else mean.attrs.get("axes")
     has_rows = _rank(base) is None or 0 < len(axes or ()) < (_rank(base) or 0)
-    floats = all(map(_is_float, _unchanged(base)))
+    floats = all(map(_is_float, _through_no_ops(base)))
     return _number(exponent) == 2 and mean.attrs.get("keepdims", 1) and has_rows and floats
 
 
-def _may_be_transposed(x: Result, but: Sequence[int] | None = None) -> bool:
+def _may_be_transposed(x: PatternValue, but: Sequence[int] | None = None) -> bool:
     """The optimizer pushes a Transpose through most ops. One in the order `but` does not count."""
     for count, y in enumerate(_upstream(x, lambda y: y.op not in _FIXES_AXES)):
         if (y.op == "Transpose" and tuple(y.attrs.get("perm", ())) != but) or y.op == CALL or count == _REACH:
@@ -183,7 +184,7 @@ def _may_be_transposed(x: Result, but: Sequence[int] | None = None) -> bool:
     return False
 
 
-def _upstream(x: Result, passes: Callable[[Result], bool]) -> Iterator[Result]:
+def _upstream(x: PatternValue, passes: Callable[[PatternValue], bool]) -> Iterator[PatternValue]:
     """`x` and what it is made from, nearest first, through the nodes that `passes` accepts."""
     found, seen = [x], {x.key}
     for y in found:
@@ -194,12 +195,12 @@ def _upstream(x: Result, passes: Callable[[Result], bool]) -> Iterator[Result]:
                 found.append(operand)
 
 
-def _behind(x: Result) -> Result:
+def _skip_no_ops(x: PatternValue) -> PatternValue:
     """`x` before the nodes that the optimizer may remove, or looks through."""
-    return list(_unchanged(x))[-1] if x.op in _MAY_VANISH else x
+    return list(_through_no_ops(x))[-1] if x.op in _MAY_VANISH else x
 
 
-def _unchanged(x: Result) -> Iterator[Result]:
+def _through_no_ops(x: PatternValue) -> Iterator[PatternValue]:
     """`x`, then the input of each such node in turn."""
     for _ in range(_REACH):
         yield x
@@ -212,56 +213,56 @@ def _unchanged(x: Result) -> Iterator[Result]:
         x = operands[0]
 
 
-def _before_moves(x: Result, *more: str) -> Result:
+def _before_moves(x: PatternValue, *more: str) -> PatternValue:
     while x.op in MOVES or x.op in more:
-        x = _behind(_operands(x)[0])
+        x = _skip_no_ops(_operands(x)[0])
     return x
 
 
-def _operands(y: Result) -> list[Result]:
+def _operands(y: PatternValue) -> list[PatternValue]:
     return [x for x in y.inputs if x is not None]
 
 
-def _input(y: Result, index: int) -> Result | None:
+def _input(y: PatternValue, index: int) -> PatternValue | None:
     inputs = y.inputs
     return inputs[index] if index < len(inputs) else None
 
 
-def _rank(x: Result) -> int | None:
+def _rank(x: PatternValue) -> int | None:
     return None if x.type is None or x.type.shape is None else len(x.type.shape)
 
 
-def _number(x: Result) -> Any:
+def _number(x: PatternValue) -> Any:
     numbers = x.type and x.type.numbers
     return numbers[0] if numbers and len(numbers) == 1 else None
 
 
-def _is_stored_number(x: Result) -> bool:
+def _is_stored_number(x: PatternValue) -> bool:
     return x.stored and x.type is not None and x.type.shape is not None and set(x.type.shape) <= {1}
 
 
-def _is_neutral(x: Result, op: str) -> bool:
+def _is_neutral(x: PatternValue, op: str) -> bool:
     """A stored number whose value is not tracked may be neutral too."""
     return _is_stored_number(x) and _number(x) in (None, _NEUTRAL[op])
 
 
-def _is_inverse(y: Result) -> bool:
+def _is_inverse(y: PatternValue) -> bool:
     return y.op == "Div" and _is_neutral(_operands(y)[0], "Div")
 
 
-def _grid(y: Result) -> list[Hashable]:
+def _grid(y: PatternValue) -> list[Hashable]:
     """What is known of the scale and the zero point."""
     return [x.type if x.type and x.type.numbers else x.key for x in _operands(y)[1:]]
 
 
-def _is_per_tensor(y: Result) -> bool:
+def _is_per_tensor(y: PatternValue) -> bool:
     scale = _operands(y)[1].type
     return scale is None or set(scale.shape or ()) <= {1}
 
 
-def _is_float(x: Result) -> bool:
+def _is_float(x: PatternValue) -> bool:
     return x.type is None or is_float(x.type.dtype)
 
 
-def _is_int8(x: Result) -> bool:
+def _is_int8(x: PatternValue) -> bool:
     return x.type is not None and x.type.dtype.name == "int8"

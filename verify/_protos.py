@@ -7,7 +7,7 @@ from functools import cache
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-MOST_AXES = 64  # as in NumPy
+MAX_AXES = 64  # as in NumPy
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -47,7 +47,7 @@ def as_text(name: str | bytes) -> str:
 
 
 def is_size_name(name: str) -> bool:
-    """Exporters also write "?", "None" and "-1", for sizes that have nothing in common."""
+    """Whether a `dim_param` names a size. Exporters also write "?", "None" and "-1", for unrelated sizes."""
     return name == as_text(name) and name[:1].isidentifier() and name != "None"
 
 
@@ -63,7 +63,7 @@ def element_bits(data_type: int) -> int:
 
 
 def dims_fault(dims: Sequence[int]) -> str | None:
-    if len(dims) > MOST_AXES or any(size < 0 for size in dims) or math.prod(filter(None, dims)) >= 2**59:
+    if len(dims) > MAX_AXES or any(size < 0 for size in dims) or math.prod(filter(None, dims)) >= 2**59:
         return f"has the dims {list(dims)!s:.80}, which no array can have"
     return None
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from verify._constraints import error
+from verify._catalogue import error
 from verify._schemas import Port
 from verify._site import Site
 from verify._types import DType, Type, dtype_name, is_float, tensor_dtypes
 
-MOST_OUTPUTS = 100_000
+MAX_OUTPUTS = 100_000
 
 error("op.input_count", [], "The node has no more inputs than the op takes.")
 error("op.input_missing", [], "The node has each required input.")
@@ -32,9 +32,9 @@ def check_arity(site: Site) -> None:
                 f"{site.op} needs the input {site.name(index)}.",
                 f"Pass it at position {index}. The inputs are: {_names(site.schema.inputs)}.",
             )
-    fewest, most = max(source.min_output, 1), min(source.max_output, MOST_OUTPUTS)
+    fewest, most = max(source.min_output, 1), min(source.max_output, MAX_OUTPUTS)
     if not fewest <= site.outputs <= most:
-        opsets = site.opsets_where(lambda s: site.outputs <= min(s.source.max_output, MOST_OUTPUTS))
+        opsets = site.opsets_where(lambda s: site.outputs <= min(s.source.max_output, MAX_OUTPUTS))
         span = str(most) if fewest == most else f"{fewest} to {most}"
         site.fail(
             "op.output_count",

@@ -1,4 +1,4 @@
-"""The node that is being verified, as the rules see it."""
+"""The node that is being verified, as the checks see it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -13,6 +13,8 @@ from verify._types import Type
 
 @define
 class Site:
+    """One use of an op: its schema, input types and attributes. A check reports through `fail` and `warn`."""
+
     schema: Schema
     opset: int
     path: str
@@ -58,9 +60,11 @@ class Site:
         return opsets_where(self.op, holds)
 
     def fail(self, rule: str, problem: str, fix: str) -> NoReturn:
+        """Raises the VerifyError for a broken `rule`."""
         refuse(self.path, rule, problem, fix)
 
     def warn(self, rule: str, problem: str, fix: str) -> None:
+        """Records a warning, at most once for each `rule`."""
         if all(finding.rule != rule for finding in self.warnings):
             self.warnings.append(Finding("warning", rule, self.path, f"{problem}\n{fix}"))
 

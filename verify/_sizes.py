@@ -19,7 +19,7 @@ _Term: TypeAlias = tuple[tuple[str, ...], int]  # the sorted symbols of a produc
 
 _ANONYMOUS = "\0"
 _LONGEST_NAME = 120
-_MOST_TERMS = 16
+_MAX_TERMS = 16
 # Shared by all graphs, so that a size keeps its meaning when it is copied from one into another.
 _anonymous_ids = itertools.count()
 
@@ -29,7 +29,7 @@ class Symbolic:
     """A size that is known only at run time."""
 
     terms: tuple[_Term, ...]
-    joins: frozenset[Symbolic] = field(default=frozenset(), eq=False)  # the sizes that it is the broadcast of
+    broadcast_of: frozenset[Symbolic] = field(default=frozenset(), eq=False)  # if it is a broadcast: of these sizes
 
     @property
     def anonymous(self) -> bool:
@@ -62,7 +62,7 @@ class Symbolic:
         return derived("floor({}/{})", other, self)
 
     def __repr__(self) -> str:
-        return "?" if self.anonymous else _spell(self)
+        return "?" if self.anonymous else _format(self)
 
 
 def named(name: str) -> Symbolic:
@@ -80,7 +80,7 @@ def unknowns(rank: int) -> Shape:
 
 def unknowns_in(size: object) -> set[str]:
     """The anonymous symbols that a size is a function of."""
-    return set(re.findall(f"{_ANONYMOUS}[0-9]+{_ANONYMOUS}", _spell(size))) if isinstance(size, Symbolic) else set()
+    return set(re.findall(f"{_ANONYMOUS}[0-9]+{_ANONYMOUS}", _format(size))) if isinstance(size, Symbolic) else set()
 
 
 def derived(template: str, *operands: Size) -> Symbolic:
@@ -129,9 +129,9 @@ def broadcast(a: Size, b: Size) -> Size | None:
     if isinstance(b, int):
         return b
     # As a set, so that a residual sum which meets the same size at every layer keeps one name.
-    joins = (a.joins or frozenset([a])) | (b.joins or {b})
-    joint = derived(f"broadcast({','.join(['{}'] * len(joins))})", *sorted(joins, key=_spell))
-    return evolve(joint, joins=joins) if len(joins) <= _MOST_TERMS else joint
+    sizes = (a.broadcast_of or frozenset([a])) | (b.broadcast_of or {b})
+    joint = derived(f"broadcast({','.join(['{}'] * len(sizes))})", *sorted(sizes, key=_format))
+    return evolve(joint, broadcast_of=sizes) if len(sizes) <= _MAX_TERMS else joint
 
 
 def _terms(size: Size) -> tuple[_Term, ...]:
@@ -145,15 +145,15 @@ def _polynomial(terms: Iterable[_Term]) -> Size:
     kept = sorted((term for term in sums.items() if term[1]), key=lambda term: (-len(term[0]), term[0]))
     if not any(symbols for symbols, _ in kept):
         return sums.get((), 0)
-    return Symbolic(tuple(kept)) if len(kept) <= _MOST_TERMS else unknown()
+    return Symbolic(tuple(kept)) if len(kept) <= _MAX_TERMS else unknown()
 
 
 def _bracketed(size: Size) -> str:
     plain = isinstance(size, int) or (len(size.terms) == len(size.terms[0][0]) == size.terms[0][1] == 1)
-    return _spell(size) if plain else f"({_spell(size)})"
+    return _format(size) if plain else f"({_format(size)})"
 
 
-def _spell(size: Size) -> str:
+def _format(size: Size) -> str:
     if isinstance(size, int):
         return str(size)
     text = ""

@@ -19,7 +19,7 @@ DType: TypeAlias = np.dtype[Any]
 
 BOOL, INT64, FLOAT32 = np.dtype("bool"), np.dtype("int64"), np.dtype("float32")
 ELEM_TYPES = frozenset(helper.get_all_tensor_dtypes())
-MOST_CONTENTS = 1024
+MAX_CONTENTS = 1024
 
 
 @frozen(slots=False)
@@ -38,7 +38,7 @@ class Type:
 
     @classmethod
     def of(cls, array: Array) -> Type:
-        tracked = array.size <= MOST_CONTENTS and array.dtype.kind in ("biuf" if array.ndim <= 1 else "i")
+        tracked = array.size <= MAX_CONTENTS and array.dtype.kind in ("biuf" if array.ndim <= 1 else "i")
         return cls(array.dtype, array.shape, tuple(array.ravel().tolist()) if tracked else None)
 
     @property
@@ -57,9 +57,9 @@ class Type:
         return np.array(numbers, self.dtype).reshape(sizes)
 
     @cached_property
-    def spelling(self) -> str:
-        """All that the type says. Unlike ==, it tells 0.0 from -0.0, and sees what is known of a symbolic size."""
-        return repr((self.dtype.type.__name__, _spelled(self.shape), _spelled(self.contents), self.containers))
+    def cache_key(self) -> str:
+        """An exact key for the type. Unlike ==, it tells 0.0 from -0.0, and sees what is known of a symbolic size."""
+        return repr((self.dtype.type.__name__, _sizes_key(self.shape), _sizes_key(self.contents), self.containers))
 
     @property
     def kind(self) -> str:
@@ -81,8 +81,8 @@ class Type:
         return text
 
 
-def _spelled(items: Collection[Any] | None) -> object:
-    return items and [(x.terms, _spelled(x.joins)) if isinstance(x, Symbolic) else x for x in items]
+def _sizes_key(items: Collection[Any] | None) -> object:
+    return items and [(x.terms, _sizes_key(x.broadcast_of)) if isinstance(x, Symbolic) else x for x in items]
 
 
 def dtype_name(dtype: DType) -> str:

@@ -20,8 +20,15 @@ def valid_nodes(
 ) -> st.SearchStrategy[NodeCase]:
     """Small nodes that the spec allows, and that run wherever onnxruntime has their op.
 
-    `op` and `opset` each take one or several. The default is every convolution and pool, Col2Im and Pad, at
-    every opset that has it.
+    Args:
+        op: One op or several. The default is every convolution and pool, Col2Im and Pad.
+        opset: One opset or several. The default is every opset that has the op.
+
+    Returns:
+        A Hypothesis strategy of `NodeCase`s.
+
+    Raises:
+        ValueError: An op has no strategy, or is in none of the opsets.
     """
     return _valid(_opsets_by_op(op, opset))
 
@@ -29,7 +36,19 @@ def valid_nodes(
 def invalid_nodes(
     op: str | Iterable[str] | None = None, *, opset: int | Iterable[int] | None = None, rule: str | None = None
 ) -> st.SearchStrategy[NodeCase]:
-    """Nodes that the spec forbids, each with the `rule` that it breaks. Give a rule to draw only that one."""
+    """Nodes that the spec forbids, each with the `rule` that it breaks.
+
+    Args:
+        op: One op or several, as for `valid_nodes`.
+        opset: One opset or several, as for `valid_nodes`.
+        rule: The identifier of the one rule to break, such as "conv.channels". The default is any.
+
+    Returns:
+        A Hypothesis strategy of `NodeCase`s.
+
+    Raises:
+        ValueError: An op has no strategy or is in none of the opsets, or no such node is drawn to break `rule`.
+    """
     breakable: dict[tuple[str, str], list[int]] = {}
     for name, opsets in _opsets_by_op(op, opset).items():
         for version in opsets:

@@ -33,9 +33,9 @@ class Loop:
         self._yielded: tuple[dict[Value, Value], list[Value]] | None = None
         self._results: tuple[Value, ...] | None = None
         nested = sum(isinstance(frame, Body) for frame in self._body.chain)
-        if nested > loops.MOST_NESTED_LOOPS or len(self._body.parents) > MOST_NESTED:
+        if nested > loops.MAX_NESTED_LOOPS or len(self._body.parents) > MOST_NESTED:
             self._fail(
-                f"the nesting is too deep: the limits are {loops.MOST_NESTED_LOOPS} loops, and {MOST_NESTED} loops and "
+                f"the nesting is too deep: the limits are {loops.MAX_NESTED_LOOPS} loops, and {MOST_NESTED} loops and "
                 "Ifs together. Join two loops into one"
             )
 

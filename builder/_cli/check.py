@@ -15,7 +15,7 @@ from attrs import asdict
 
 import verify
 from builder._cli._terminal import FAULTY, UNREADABLE, complain, printable, say
-from verify._exports import CONSTRAINTS, NEWEST_OPSET, suggestion
+from verify._exports import NEWEST_OPSET, RULES, suggestion
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -77,8 +77,8 @@ def _opset(text: str) -> int:
 def _rules(text: str) -> list[str]:
     rules = []
     for pattern in map(str.strip, text.split(",")):
-        if not (matches := fnmatch.filter(CONSTRAINTS, pattern)):
-            fix = suggestion(pattern, CONSTRAINTS) or "A finding names its rule in brackets."
+        if not (matches := fnmatch.filter(RULES, pattern)):
+            fix = suggestion(pattern, RULES) or "A finding names its rule in brackets."
             raise argparse.ArgumentTypeError(f"There is no rule {pattern!r}. {fix}")
         rules += matches
     return rules

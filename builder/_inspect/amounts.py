@@ -14,7 +14,7 @@ _LONGEST = 40
 
 @frozen
 class Amount:
-    """`known`, and if `partial` something more."""
+    """A count of `known`. If it is `partial`, an unknown number comes on top."""
 
     known: Size = 0
     partial: bool = False
@@ -46,7 +46,7 @@ def total(amounts: Iterable[Amount]) -> Amount:
 
 
 def larger(a: Amount, b: Amount) -> Amount:
-    """Unknown if that depends on the sizes."""
+    """The larger amount, or an unknown one if that depends on the sizes."""
     gap = a.known - b.known
     signs = {n > 0 for _, n in gap.terms} if isinstance(gap, Symbolic) else {gap > 0}
     if len(signs) > 1:

@@ -15,8 +15,8 @@ from builder._util.table import clipped
 if TYPE_CHECKING:
     from graphviz import Digraph
 
-_MOST_BOXES = 2000  # the time of dot's layout grows much faster than the graph
-_MOST_LISTED = 4
+_MAX_BOXES = 2000  # the time of dot's layout grows much faster than the graph
+_MAX_LISTED = 4
 _FONT = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11"}
 _INK = {"forward": "#33618f", "backward": "#b4531a", "update": "#37753b"}
 _FILL = {"forward": "#e3eefa", "backward": "#fde8d7", "update": "#e1f2df"}
@@ -27,7 +27,26 @@ _TERMINAL = {"shape": "ellipse", "style": "filled", "fillcolor": "#eeeeee", "col
 def draw(subject: Inspectable, by: Literal["op", "layer"] = "op") -> Digraph:
     """A graphviz drawing of a model, a file, some values, or a Trainer's step, with a box for each op or layer.
 
-    A notebook shows it inline. `.render(outfile="model.svg")` writes a file, and `.source` is the DOT text.
+    Args:
+        subject: A ModelProto, a path, an imported Builder, a Trainer, or values (one, a list or a dict).
+        by: "op" for a box for each node, or "layer" for a box for each layer.
+
+    Returns:
+        A `graphviz.Digraph`. A notebook shows it inline, `.render(outfile="model.svg")` writes a file, and `.source`
+        is the DOT text.
+
+    Raises:
+        BuildError: `subject` or `by` is none of these, or the drawing would have more than 2,000 boxes.
+        ImportError: graphviz is missing. It comes with the extra `plot`.
+        verify.ModelFileError: The file cannot be read.
+        verify.VerifyError: The model is invalid.
+
+    Example:
+        >>> from builder import Builder, draw
+        >>> b = Builder()
+        >>> drawing = draw(b.input("x", "float32", ["N", 4]).relu())
+        >>> "Relu" in drawing.source
+        True
     """
     if by not in ("op", "layer"):
         raise BuildError(f'by is {by!r:.80}. Give "op" or "layer".')
@@ -46,7 +65,7 @@ def draw(subject: Inspectable, by: Literal["op", "layer"] = "op") -> Digraph:
 
 
 class _Drawing:
-    """Users' names go into labels only. The ids of boxes are our own."""
+    """Fills a Digraph. Boxes get generated ids, so that users' names appear only in labels, where they are escaped."""
 
     def __init__(self, subject: Subject, by_layer: bool) -> None:
         self._subject, self._live, self._by_layer = subject, subject.live, by_layer
@@ -141,15 +160,15 @@ class _Drawing:
 
     def _next_id(self) -> str:
         self._count += 1
-        if self._count > _MOST_BOXES:
+        if self._count > _MAX_BOXES:
             fix = "Draw some values near the inputs" + ', or pass by="layer"' * (not self._by_layer)
-            raise BuildError(f"The drawing would have more than {_MOST_BOXES:,} boxes. {fix}.")
+            raise BuildError(f"The drawing would have more than {_MAX_BOXES:,} boxes. {fix}.")
         return f"n{self._count}"
 
 
 def _op_caption(node: Node) -> list[str]:
     numbers = [f"{x._array:.4g}" for x in node.operands if x._array is not None and x.ndim == 0 and x._type.numbers]
-    title = f"{node.op} ({', '.join(numbers[:_MOST_LISTED])})" if numbers else node.op
+    title = f"{node.op} ({', '.join(numbers[:_MAX_LISTED])})" if numbers else node.op
     return [title, *_stored(node.operands), f"→ {node.y._type}"]
 
 
@@ -165,9 +184,9 @@ def _layer_caption(layer: Sequence[Node]) -> list[str]:
 
 
 def _stored(values: Sequence[Value]) -> list[str]:
-    """Weights and state stand in the box that reads them, which saves an edge for each."""
+    """The caption lines of weights and states. Listing them in the box that reads them saves an edge for each."""
     lines = [f"{x.name} {list(x.shape)}" for x in dict.fromkeys(values) if x._kind in ("param", "stored")]
-    return lines[:_MOST_LISTED] + ["..."] * (len(lines) > _MOST_LISTED)
+    return lines[:_MAX_LISTED] + ["..."] * (len(lines) > _MAX_LISTED)
 
 
 def _behind(value: Value, reader: Frame) -> Value:
@@ -184,7 +203,7 @@ def _behind(value: Value, reader: Frame) -> Value:
 
 
 def _label(lines: Sequence[str]) -> Any:
-    """dot reads backslash escapes and HTML entities in a plain label, and markup in one between angle brackets."""
+    """Escapes `lines` as a label: dot reads backslashes and HTML entities, and markup between angle brackets."""
     from graphviz import nohtml
 
     return nohtml(r"\n".join(clipped(line).replace("\\", "\\\\").replace("&", "&amp;") for line in lines))

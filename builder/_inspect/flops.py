@@ -1,4 +1,4 @@
-"""The arithmetic of a node. A multiply-add is two operations."""
+"""Counts the floating-point operations of a node. A multiply-add is two operations."""
 
 from collections.abc import Callable
 
@@ -56,7 +56,7 @@ def _sizes(value: Value | None, start: int, stop: int | None = None) -> Size:
 
 
 def _einsum(node: Node) -> Amount:
-    """From left to right."""
+    """Counts the decomposition, which contracts the operands from left to right."""
     if any(x._type.shape is None for x in node.operands):
         return Amount(0, True)
     graph, since = node.y._graph, next_serial()

@@ -24,7 +24,7 @@ def nbytes(value: Value) -> int | None:
 
 @define
 class Peak:
-    """Of the values that nodes make. Those in `unsized` count as nothing."""
+    """The peak memory of computed values, and the node where it occurs. Values in `unsized` are not counted."""
 
     bytes: int
     at: Node | None
@@ -39,7 +39,7 @@ class _Buffer:
 
 
 class Liveness:
-    """Of each If only one branch runs: the one that, with its backward pass, needs more memory."""
+    """Estimates peak memory. Each If is taken to run the branch that, with its backward pass, needs more."""
 
     def __init__(self, live: Live) -> None:
         self.live = live
@@ -83,17 +83,17 @@ class Liveness:
 
 
 class _Run:
-    """One path through the graph, as a row of moments."""
+    """One path through the graph, with the interval of nodes over which each buffer is live."""
 
     def __init__(self, liveness: Liveness) -> None:
         self._liveness, self._live = liveness, liveness.live
-        self._moments: list[Node] = []
+        self._schedule: list[Node] = []
         self._buffers: dict[Value, _Buffer] = {}
         self._shared: dict[Value, Value] = {}  # each value without memory of its own, to the one that has it
 
     def visit(self, frame: Frame) -> None:
         for node in self._live.nodes_in(frame):
-            self._moments.append(node)
+            self._schedule.append(node)
             if node.body:
                 self._loop(node, node.body)
             elif node.branches:
@@ -105,13 +105,13 @@ class _Run:
             self.keep([*node.operands, *(self._liveness.captures(node) if node.frames else ())])
 
     def keep(self, values: Iterable[Value]) -> None:
-        """They live at least until now."""
+        """Extends the lifetimes of `values` to the current node."""
         for value in values:
             if buffer := self._buffers.get(self._owner(value)):
-                buffer.last = len(self._moments) - 1
+                buffer.last = len(self._schedule) - 1
 
     def peak(self) -> Peak:
-        changes = [0] * (len(self._moments) + 1)
+        changes = [0] * (len(self._schedule) + 1)
         for buffer in self._buffers.values():
             size = nbytes(buffer.value) or 0
             changes[buffer.first] += size
@@ -119,7 +119,7 @@ class _Run:
         held = list(accumulate(changes))
         highest = max(held)
         unsized = [buffer.value for buffer in self._buffers.values() if nbytes(buffer.value) is None]
-        return Peak(highest, self._moments[held.index(highest)] if highest else None, unsized)
+        return Peak(highest, self._schedule[held.index(highest)] if highest else None, unsized)
 
     def _view(self, node: Node) -> None:
         self._shared[node.y] = self._owner(node.x)
@@ -140,7 +140,7 @@ class _Run:
                 self._allocate([y], like=owner)
 
     def _loop(self, node: Node, body: Body) -> None:
-        """One trip, while the stacks, the carried values and their successors are all held."""
+        """Visits one iteration, while the stacks, the carried values and their successors are all live."""
         outputs = self._live.outputs_of(node)
         held = [y for y in outputs if y._index not in body.carried_at]
         held += [value for value in (*body.initial, *body.sources) if value in self._live.values]
@@ -150,7 +150,7 @@ class _Run:
         self._shared |= {y: body.carried_at[y._index] for y in outputs if y._index in body.carried_at}
 
     def _allocate(self, values: Iterable[Value], like: Value | None = None) -> None:
-        now = len(self._moments) - 1
+        now = len(self._schedule) - 1
         self._buffers |= {value: _Buffer(value if like is None else like, now, now) for value in values}
 
     def _owner(self, value: Value) -> Value:

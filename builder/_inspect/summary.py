@@ -18,7 +18,15 @@ from builder._util.table import clipped, table
 
 @frozen(repr=False)
 class Summary:
-    """Prints as a table of layers. A total is None if it rests on a size or an op that is unknown."""
+    """The result of `summary`. It prints as a table of layers, followed by these totals.
+
+    Attributes:
+        weights: The number of elements in all weights, quantized ones included.
+        flops: The floating-point operations of one run, with two for a multiply-add. None if a size or the cost of
+            an op is unknown.
+        peak_bytes: An estimate of the most memory in use at once: weights, inputs and computed values. None if a size
+            is unknown.
+    """
 
     weights: int
     flops: int | None
@@ -32,7 +40,25 @@ class Summary:
 def summary(subject: Inspectable, input_shapes: InputShapes | None = None) -> Summary:
     """The layers, weights, FLOPs and peak memory of a model, a file, some values, or a Trainer's step. Runs nothing.
 
-    `input_shapes` pins the sizes of inputs, as in `{"x": [1, 3, 32, 32]}`; None leaves a size as declared.
+    Args:
+        subject: A ModelProto, a path, an imported Builder, a Trainer, or values (one, a list or a dict).
+        input_shapes: Sizes to assume for inputs, as in `{"x": [1, 3, 32, 32]}`. None leaves a size as declared.
+
+    Returns:
+        A `Summary`, which prints as a table and has the totals as attributes.
+
+    Raises:
+        BuildError: `subject` is none of these, or `input_shapes` does not fit the inputs.
+        verify.ModelFileError: The file cannot be read.
+        verify.VerifyError: The model is invalid.
+
+    Example:
+        >>> from builder import Builder, nn, summary
+        >>> b = Builder()
+        >>> y = nn.Linear(2)(b.input("x", "float32", ["N", 3]))
+        >>> totals = summary(y, {"x": [10, 3]})
+        >>> totals.weights, totals.flops
+        (8, 120)
     """
     copy = subject_of(subject)
     if input_shapes is not None:
@@ -72,7 +98,7 @@ def _bytes(count: int) -> str:
 
 
 def _weights(leaf: Value) -> int:
-    """Quantized weights are constants, since they cannot be trained."""
+    """The number of weights in a leaf. Quantized ones count too, though they are constants and cannot be trained."""
     quantized = leaf._array is not None and leaf._array.ndim > 1 and leaf.dtype.itemsize == 1 and leaf.dtype.kind != "b"
     return int(leaf.size) if leaf._kind == "param" or quantized else 0
 

@@ -9,7 +9,7 @@ from builder._util.origin import Origin
 
 @define(eq=False)
 class Assignments:
-    """What holds for the whole graph. The latest value of a state depends on the frame: see `Frame.assigned`."""
+    """The facts that hold in every frame. The latest value of a state does not, and is in `Frame.assigned`."""
 
     stored: dict[Value, Value] = Factory(dict)  # each state, to its value at the start of a step
     state_of: dict[Value, Value] = Factory(dict)  # each value that a state takes, to the state

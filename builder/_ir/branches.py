@@ -1,4 +1,4 @@
-"""If nodes, and what passes through their outputs: results, assignments and intermediates."""
+"""Building If nodes. Their outputs carry results, assigned states, and the values that a backward pass needs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def branch(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]
 
 
 def join(graph: Graph, condition: Value, then: Frame, otherwise: Frame) -> Sequence[Value]:
-    """Makes the If of two finished frames, and gives its results. Their assignments now hold outside."""
+    """Makes the If of two finished frames, and gives its results. Their assignments become visible outside."""
     count = len(then.outputs)
     states = list({**then.assigned, **otherwise.assigned})
     for frame in (then, otherwise):
@@ -56,7 +56,7 @@ def add_if(
 
 
 def merge(a: Type, b: Type) -> Type:
-    """The type of a value that is one or the other."""
+    """The type of a value that has either the type `a` or the type `b`."""
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return Type(a.dtype, None, containers=a.containers)
     shape = tuple(x if x == y else unknown() for x, y in zip(a.shape, b.shape, strict=True))
@@ -64,6 +64,7 @@ def merge(a: Type, b: Type) -> Type:
 
 
 def current_state(graph: Graph, state: Value, frame: Frame) -> Value:
+    """The latest value of `state`, as seen from `frame`."""
     if state in graph.assignments.undecided:
         raise BuildError(
             f"{graph.origin()}: the state {state.name!r} is assigned in the conditional at "
@@ -73,7 +74,7 @@ def current_state(graph: Graph, state: Value, frame: Frame) -> Value:
     value = graph.assignments.stored[state]
     for scope in frame.chain:
         if isinstance(scope, Body) and state not in scope.states:
-            # The body may assign the state after this read, so it is carried from trip to trip.
+            # The body may assign the state after this read, so it is carried from iteration to iteration.
             scope.states[state] = graph.formal(scope, state.name, state._type)
             scope.initial[scope.states[state]] = value
             graph.assignments.state_of[scope.states[state]] = state
@@ -88,22 +89,22 @@ def set_state(graph: Graph, state: Value, value: Value) -> None:
 
 def assign(graph: Graph, state: Value, value: Value) -> None:
     current_state(graph, state, graph.frame)  # refuses a state whose last assignment is undecided
-    # A value of its own tells a read of the state from another use of what was assigned.
+    # The Identity keeps reads of the state apart from other uses of the assigned value.
     set_state(graph, state, graph.assume(value, state._type))
 
 
 def reach_into_branch(graph: Graph, value: Value) -> Value:
-    """The stand-in for a value of a closed branch. Only that branch's backward pass may have one."""
+    """Makes a value of a closed branch available, through an output of its If. Only the backward pass may do so."""
     mirror = next((frame for frame in graph.frame.chain if frame.mirrors is value._frame), None)
     if mirror is None:
-        raise BuildError(f"{graph.origin()}: {_escape(value)}")
+        raise BuildError(f"{graph.origin()}: {_escape_message(value)}")
     if value not in mirror.views:
         with graph.inside(mirror):
             mirror.views[value] = graph.assume(slot(graph, value), value._type)
     return mirror.views[value]
 
 
-def _escape(value: Value) -> str:
+def _escape_message(value: Value) -> str:
     block, fix = "branch", "Pass it out with cond.yield_(...), and use cond.result()"
     if isinstance(value._frame, Body):
         block, fix = "loop", "Carry or collect it with loop.yield_(...), and use loop.results()"
@@ -130,7 +131,7 @@ def slot(graph: Graph, value: Value) -> Value:
 
 
 def filler(graph: Graph, value: Value) -> Value:
-    """What the other branch puts in a slot."""
+    """A cheap placeholder for `value`, which the other branch gives for the same output of the If."""
     type_ = value._type
     if type_.containers == ("seq",):
         return graph.emit("SequenceEmpty", [], {"dtype": elem_type(value.dtype)})[0]

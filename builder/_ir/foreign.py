@@ -1,4 +1,4 @@
-"""Nodes that are written as they came: custom ops, calls of local functions, and whatever reads an untyped value."""
+"""Foreign nodes, exported as they were imported: custom ops, calls of local functions, readers of untyped values."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ UNTYPED = Type(UNKNOWN, None)
 
 
 def foreign_node(graph: Graph, proto: onnx.NodeProto, inputs: Sequence[Value | None], opset: int, pure: bool) -> Node:
-    """Its `op` is qualified by its domain, so that no rule of a standard op applies to it."""
+    """A node for `proto`. Its `op` is qualified by the domain, so that no table of standard ops matches it."""
     schema = _schema(qualified(proto.domain, proto.op_type), pure)
     node = Node(schema, opset, tuple(inputs), {}, graph.frame, graph.origin(), source=proto)
     graph.journal.put(graph.metadata.foreign, node, None)

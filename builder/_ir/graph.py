@@ -1,4 +1,4 @@
-"""A graph under construction, and the one door through which every node enters it."""
+"""A graph under construction. Every new node goes through `Graph.emit`, which verifies it and infers its types."""
 
 from __future__ import annotations
 
@@ -23,21 +23,23 @@ from builder._util.errors import BuildError
 from builder._util.journal import Journal, Names
 from builder._util.origin import Origin, Phase, user_line, user_stacklevel
 from verify import Finding, PortabilityWarning, VerifyError
-from verify._exports import BOOL, Array, Type, Verdicts, find_schema, report
+from verify._exports import BOOL, Array, CachingVerifier, Type, find_schema, report
 
 # Fluent methods, layers and gradient rules are written against this opset, and converted on export.
 BASE_OPSET = 21
 
 
 class Graph:
+    """The inputs, params and states of one builder, and the context (frame, name prefix, mode) of the next node."""
+
     def __init__(self, opset: int, seed: int = 0) -> None:
         self.opset = opset
         self.seed = seed
-        self.verdicts = Verdicts()
+        self.verifier = CachingVerifier()
         self.journal = Journal()
         self.values = Names(self.journal)
-        self.root = self.frame = Frame()
-        self.prefix = ""
+        self.root = self.frame = Frame()  # new nodes go into `frame`
+        self.prefix = ""  # of the names of new values, from the open scopes and layers
         self.in_eval_mode = False
         self.habits = Habits(self.origin)
 
@@ -60,11 +62,11 @@ class Graph:
     def emit(
         self, op: str, inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: int = 1, opset: int | None = None
     ) -> Sequence[Value]:
-        """Verifies a node at `opset`, which by default is that of our own code, and adds it."""
+        """Verifies a node and adds it. `opset` defaults to the graph's, but to no less than BASE_OPSET."""
         stated = opset or self.opset
         opset = opset or max(self.opset, BASE_OPSET)
         for item in inputs:
-            if not (isinstance(item, Value) and self._means_itself(item)):
+            if not (isinstance(item, Value) and self._is_resolved(item)):
                 with self.journal:  # lifting may add nodes
                     values = lift_inputs(self, find_schema(op, opset), inputs)
                     return self._emit(op, values, attrs, outputs, opset, stated)
@@ -82,7 +84,7 @@ class Graph:
                 )
             types.append(None if value is None else value._type)
         try:
-            schema, settings, results, findings = self.verdicts.on(op, opset, types, attrs, outputs, self.prefix)
+            schema, settings, results, findings = self.verifier.verify(op, opset, types, attrs, outputs, self.prefix)
         except VerifyError as error:
             raise self.refusal(op, error.findings, stated) from None
         for finding in () if self._derived_from else findings:
@@ -91,7 +93,7 @@ class Graph:
         return self.add(Node(schema, opset, values, settings, self.frame, self.origin()), results)
 
     def add(self, node: Node, types: Sequence[Type], names: Sequence[str] = ()) -> Sequence[Value]:
-        """Gives a node that is known to be right its outputs. Only a copy brings its own `names`."""
+        """Adds a node without verifying it, and makes its outputs. `names` are for a copy, which keeps the old ones."""
         outputs = node.outputs
         for index, type_ in enumerate(types):
             value = Value(self, names[index] if names else node.op, type_, "result", node)
@@ -101,7 +103,7 @@ class Graph:
         return self.rewrite(node) if self.rewrite else tuple(outputs)
 
     def assume(self, value: Value, type_: Type, *, stop_gradient: bool = False) -> Value:
-        """`value`, under a type that we know it to have here, though inference cannot tell."""
+        """An Identity of `value` with the type `type_`, for where the caller knows more than inference does."""
         schema = find_schema("Identity", self.opset)
         assert schema
         node = Node(schema, self.opset, (self.read(value),), {}, self.frame, self.origin())
@@ -112,6 +114,7 @@ class Graph:
         return Value(self, name, Type.of(array), "constant", array=array)
 
     def formal(self, frame: Frame, name: str, type_: Type) -> Value:
+        """A formal argument of a subgraph, such as a loop's index or one of its carried values."""
         value = Value(self, name, type_, "formal")
         value._frame = frame
         return value
@@ -127,13 +130,14 @@ class Graph:
         return value
 
     def register(self, value: Value) -> Value:
+        """Lists `value` under its name, which must be free."""
         self.values.claim(value.name, value)
         self.journal.record(value._discard)
         return value
 
     def read(self, value: Value) -> Value:
-        """What `value` means in the open frame. Refuses one that cannot be used there."""
-        if isinstance(value, Value) and self._means_itself(value):
+        """Resolves `value` in the open frame: a state gives its latest value. Refuses one that is out of scope."""
+        if isinstance(value, Value) and self._is_resolved(value):
             return value
         if isinstance(value, SizeComparison):
             return self.read(value._value())
@@ -142,13 +146,14 @@ class Graph:
             return branches.current_state(self, value, self.frame)
         return value if self.frame.sees(value._frame) else branches.reach_into_branch(self, value)
 
-    def _means_itself(self, value: Value) -> bool:
-        """The usual case of `read`. No other graph has these frames."""
+    def _is_resolved(self, value: Value) -> bool:
+        """The fast path of `read`. A value in one of these two frames is certain to belong to this graph."""
         return (value._frame is self.frame or value._frame is self.root) and not (
             value._discarded or value._kind == "state"
         )
 
     def check_own(self, value: object) -> None:
+        """Refuses anything but a value of this graph that has not been rolled back."""
         if not isinstance(value, Value):
             fix = "Get a size as a value with x.length(axis)" if isinstance(value, Dim) else "Make one with b.constant"
             raise BuildError(f"{self.origin()}: expected a Value, not {value!r:.80}. {fix}.")
@@ -164,6 +169,7 @@ class Graph:
             )
 
     def origin(self) -> Origin:
+        """The user's line, the layer and the phase that a new node is attributed to."""
         origin = self._derived_from or user_line(self.prefix[:-1])
         return Origin(*origin[:3], self._phase) if self._phase else origin
 
@@ -187,18 +193,18 @@ class Graph:
         return self._setting("prefix", prefix)
 
     def unlisted(self) -> AbstractContextManager[None]:
-        """New values stay out of `values`."""
+        """In this block, new values get no numbered name and stay out of `values`."""
         return self._setting("_lists_values", False)
 
     def eval_mode(self) -> AbstractContextManager[None]:
         return self._setting("in_eval_mode", True)
 
     def marking(self, phase: Phase) -> AbstractContextManager[None]:
-        """New nodes belong to this part of a step, whichever node they derive from."""
+        """In this block, new nodes belong to `phase` of a training step, whichever node they derive from."""
         return self._setting("_phase", phase)
 
     def deriving(self, origin: Origin | None) -> AbstractContextManager[None]:
-        """New nodes take the line of the node that they stand for, which has had its warnings."""
+        """In this block, new nodes take the `origin` of the node that they replace, and do not repeat its warnings."""
         return self._setting("_derived_from", origin)
 
 

@@ -72,7 +72,7 @@ def _has_dtype(data: Any) -> bool:
 
 
 def is_typed(operand: object) -> bool:
-    """Whether an operand keeps its dtype, rather than taking that of the others."""
+    """Whether an operand keeps its dtype. A Python number is weakly typed, and takes that of the other operands."""
     return isinstance(operand, Value | np.ndarray)
 
 
@@ -96,7 +96,7 @@ def lift(graph: Graph, operand: Any, like: DType | None = None) -> Value:
 
 @lru_cache(maxsize=256)
 def _scalar(number: float, dtype: DType, sign: float) -> tuple[Array, Type]:
-    """`sign` keeps -0.0 apart from 0.0 in the cache."""
+    """A shared read-only scalar and its type. `sign` only keeps -0.0 apart from 0.0 in the cache."""
     array = np.array(number, dtype)
     array.setflags(write=False)
     return array, Type(dtype, (), (array.item(),))
@@ -134,12 +134,13 @@ def lift_inputs(graph: Graph, schema: Schema | None, inputs: Sequence[Any]) -> t
         for item in inputs[:1] if schema.op == "Where" else inputs:
             graph.habits.check_bool_operand(item)
     return tuple(
-        None if item is None else lift(graph, item, None if is_typed(item) else _tied(schema, index, inputs))
+        None if item is None else lift(graph, item, None if is_typed(item) else _tied_dtype(schema, index, inputs))
         for index, item in enumerate(inputs)
     )
 
 
-def _tied(schema: Schema | None, index: int, inputs: Sequence[Any]) -> DType | None:
+def _tied_dtype(schema: Schema | None, index: int, inputs: Sequence[Any]) -> DType | None:
+    """The dtype that the schema and the other inputs demand of the input at `index`, if any."""
     if schema is None or not schema.inputs:
         return None
     port = schema.input(index)

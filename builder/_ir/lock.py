@@ -12,7 +12,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Owner = TypeVar("Owner")
 
-_TURN = 1e-4  # seconds in which a waiting thread wakes
+_TURN = 1e-4  # seconds to sleep, so that a waiting thread can wake and take the lock
 
 
 class WeightsLock:

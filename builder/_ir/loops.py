@@ -1,4 +1,4 @@
-"""Loop and Scan nodes, and what passes through their outputs: carried values, stacks and assignments."""
+"""Building Loop and Scan nodes. Their outputs are the carried values, the stacked values and the assigned states."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     from builder._ir.graph import Graph
 
 # Finding the shapes that a loop carries reads its body a few times, and so on for each loop inside it.
-MOST_NESTED_LOOPS = 8
+MAX_NESTED_LOOPS = 8
 
-# The carried values after the last trip, and the collected ones, stacked along a new first axis.
+# The carried values after the last iteration, and the collected ones, stacked along a new first axis.
 Results = tuple[list[Value], list[Value]]
-Trip = tuple[Sequence[Value], Sequence[Value]]
+# What one iteration gives: the next carried values, and the values to stack.
+BodyResults = tuple[Sequence[Value], Sequence[Value]]
 
 
 def open_body(graph: Graph) -> Body:
@@ -33,14 +34,14 @@ def open_body(graph: Graph) -> Body:
 
 
 def carry(body: Body, initial: Value, type_: Type | None = None) -> Value:
-    """A value that starts as `initial`. It must have the type `type_`, by default the initial one, in every trip."""
+    """A loop-carried value that starts as `initial`. It always has the type `type_`, by default the initial one."""
     carried = initial._graph.formal(body, "carried", evolve(type_ or initial._type, contents=None))
     body.initial[carried] = initial
     return carried
 
 
 def row_of(body: Body, source: Value) -> Value:
-    """The slice of a Scan."""
+    """The slice of `source` that one iteration of a Scan sees."""
     shape = source._type.shape
     row = source._graph.formal(body, "row", Type(source.dtype, shape and shape[1:]))
     body.sources[row] = source
@@ -54,14 +55,14 @@ def close(
     count: Value | None = None,
     condition: Value | None = None,
 ) -> Results:
-    """Makes the node of a finished body: a Scan if it has rows, and else a Loop. Its assignments now hold outside."""
+    """Makes the node of a finished body: a Scan if it has rows, else a Loop. Assignments become visible outside."""
     graph = body.index._graph
     after = {**nexts, **{carried: body.assigned.get(state, carried) for state, carried in body.states.items()}}
     body.outputs = [*after.values(), *collected]
     inputs = tuple(body.sources.values()) or (count, condition)
-    steady, trips = LoopInvariantSizes(body), trip_count(body, inputs)
-    types = [steady.outside(_final_type(body, carried, value)) for carried, value in after.items()]
-    types += [stack_type(steady.outside(value._type), trips, bool(body.sources)) for value in collected]
+    invariant, trips = LoopInvariantSizes(body), trip_count(body, inputs)
+    types = [invariant.outside(_final_type(body, carried, value)) for carried, value in after.items()]
+    types += [stack_type(invariant.outside(value._type), trips, bool(body.sources)) for value in collected]
     outputs = add_loop(body, inputs, dict(enumerate(after)), types)
     for state, carried in body.states.items():
         if state in body.assigned:
@@ -108,13 +109,13 @@ def trip_count(body: Body, inputs: Sequence[Value | None]) -> Size:
 def stack_type(row: Type, trips: Size, never_empty: bool = False) -> Type:
     if row.shape is None:
         return Type(row.dtype, None)
-    # After no trip, onnxruntime gives 0 for each size that is not fixed.
+    # After no iteration, onnxruntime gives 0 for each size that is not fixed.
     known = never_empty or (isinstance(trips, int) and trips > 0)
     return Type(row.dtype, (trips, *(size if known or isinstance(size, int) else unknown() for size in row.shape)))
 
 
 class LoopInvariantSizes:
-    """Tells the sizes in a body that are the same in every trip: those that values outside it have too."""
+    """Finds the sizes in a body that are the same in every iteration: those that values outside it have too."""
 
     def __init__(self, body: Body) -> None:
         reached = Live(body.outputs, within=body, rules=True).leaves
@@ -128,11 +129,12 @@ class LoopInvariantSizes:
         return shape is not None and all(unknowns_in(size) <= self._symbols for size in shape)
 
     def outside(self, type_: Type) -> Type:
+        """`type_`, with an unknown size in place of each that varies between iterations."""
         shape = type_.shape and tuple(size if self.holds((size,)) else unknown() for size in type_.shape)
         return Type(type_.dtype, shape, containers=type_.containers)
 
     def restore(self, stack: Value, row: Value) -> Value:
-        """`stack`, whose rows have the symbolic sizes of `row` even if there are none."""
+        """`stack`, reshaped so that its rows have the symbolic sizes of `row` even after zero iterations."""
         shape = row._type.shape
         if shape is None or (stack._type.shape or ())[1:] == shape:
             return stack
@@ -148,31 +150,31 @@ class LoopInvariantSizes:
         return core.op("Reshape", stack, [own, *sizes], allowzero=1)
 
 
-def repeat(count: Value, initials: Sequence[Value], trip: Callable[[Value, list[Value]], Trip]) -> Results:
-    """A Loop. `trip(index, carried)` gives the next carried values, which keep their shapes, and those to stack."""
+def repeat(count: Value, initials: Sequence[Value], step: Callable[[Value, list[Value]], BodyResults]) -> Results:
+    """A Loop. `step(index, carried)` gives the next carried values, which keep their shapes, and those to stack."""
     graph = count._graph
     body = open_body(graph)
     carried = [carry(body, graph.read(value)) for value in initials]
     with graph.inside(body):
-        nexts, collected = ([graph.read(value) for value in values] for values in trip(body.index, carried))
+        nexts, collected = ([graph.read(value) for value in values] for values in step(body.index, carried))
     return finish(body, dict(zip(carried, nexts, strict=True)), collected, graph.read(count))
 
 
 def scan(
-    sources: Sequence[Value], initials: Sequence[Value], trip: Callable[[list[Value], list[Value]], Trip]
+    sources: Sequence[Value], initials: Sequence[Value], step: Callable[[list[Value], list[Value]], BodyResults]
 ) -> Results:
-    """Like `repeat`, with `trip(rows, carried)` for each row of the `sources`, which are equally long."""
+    """Like `repeat`, with `step(rows, carried)` for each row of the `sources`, which are equally long."""
     graph = sources[0]._graph
     body = open_body(graph)
     rows, count = open_rows(body, [graph.read(source) for source in sources])
     carried = [carry(body, graph.read(value)) for value in initials]
     with graph.inside(body):
-        nexts, collected = ([graph.read(value) for value in values] for values in trip(rows, carried))
+        nexts, collected = ([graph.read(value) for value in values] for values in step(rows, carried))
     return finish(body, dict(zip(carried, nexts, strict=True)), collected, count)
 
 
 def open_rows(body: Body, sources: Sequence[Value]) -> tuple[list[Value], Value | None]:
-    """Each source's row, and the count if that takes a Loop: onnxruntime's Scan fails where there are no rows."""
+    """Each source's row, and a trip count if the node must be a Loop: onnxruntime's Scan fails on zero rows."""
     length = core.dims(sources[0])[0]
     if isinstance(length, int) and length > 0:
         return [row_of(body, source) for source in sources], None
@@ -190,5 +192,5 @@ def finish(
 ) -> Results:
     """Like `close`, with stacks that keep their symbolic sizes."""
     finals, stacks = close(body, nexts, collected, count, condition)
-    steady = LoopInvariantSizes(body)
-    return finals, [steady.restore(stack, row) for stack, row in zip(stacks, collected, strict=True)]
+    invariant = LoopInvariantSizes(body)
+    return finals, [invariant.restore(stack, row) for stack, row in zip(stacks, collected, strict=True)]

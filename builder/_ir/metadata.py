@@ -1,4 +1,4 @@
-"""What a model has beside its graph."""
+"""A model's metadata: the parts of it that are not nodes or weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from builder._ir.value import Value
 
 @define(eq=False)
 class Metadata:
-    """What an imported file said, and what is known of the ops of other domains."""
+    """The header, doc strings and outputs of an imported file, and the custom ops with their gradient rules."""
 
     header: onnx.ModelProto = Factory(onnx.ModelProto)  # doc strings, local functions and versions of other domains
     notes: dict[str, str] = Factory(dict)  # the doc strings of an imported model's weights

@@ -24,15 +24,15 @@ next_serial = itertools.count().__next__
 
 @define(eq=False, repr=False)
 class Frame:
-    """The root of a graph, one branch of an If, the body of a loop, or a user's gradient rule."""
+    """A scope of nodes (a region, in MLIR): the root, a branch of an If, a loop's body, or a user's gradient rule."""
 
     parents: tuple[Frame, ...] = ()  # outermost first
     origin: Origin | None = None
     mirrors: Frame | None = None  # the branch that this one is the backward pass of
-    owner: Node | None = None
+    owner: Node | None = None  # the If or the loop, once the frame is closed
     outputs: list[Value] = Factory(list)
-    slots: dict[Value, Value] = Factory(dict)  # values made here, to the owner's output that hands them out
-    views: dict[Value, Value] = Factory(dict)  # values of `mirrors`, to their stand-ins here
+    slots: dict[Value, Value] = Factory(dict)  # each value made here, to the owner's output that carries it
+    views: dict[Value, Value] = Factory(dict)  # each value of `mirrors`, to the value that replaces it here
     assigned: dict[Value, Value] = Factory(dict)  # states, to their latest value in this frame
 
     @property
@@ -40,33 +40,34 @@ class Frame:
         return (*self.parents, self)
 
     def mirrored(self) -> Iterator[Frame]:
-        """The branch that this one is the backward pass of, then the one that that is of, and so on."""
+        """The chain of `mirrors`, nearest first. It is longer than one for a gradient of a gradient."""
         frame = self.mirrors
         while frame:
             yield frame
             frame = frame.mirrors
 
     def sees(self, other: Frame) -> bool:
+        """Whether the values of `other` are in scope here: it is this frame, or encloses it."""
         depth = len(other.parents)
         return other is self or (depth < len(self.parents) and self.parents[depth] is other)
 
 
 @define(eq=False, repr=False)
 class Body(Frame):
-    """One trip of a Loop or a Scan. Each of `outputs` is the next value of a carried one, or else is stacked."""
+    """The body of a Loop or a Scan. Each of `outputs` is the next value of a carried one, or else is stacked."""
 
-    index: Value = field(init=False)  # the trip, from 0
-    initial: dict[Value, Value] = Factory(dict)  # each carried value, to what it is in the first trip
-    position: dict[Value, int] = Factory(dict)  # each carried value, to the place of its next in `outputs`
+    index: Value = field(init=False)  # the iteration, from 0
+    initial: dict[Value, Value] = Factory(dict)  # each carried value, to what it is in the first iteration
+    position: dict[Value, int] = Factory(dict)  # each carried value, to the index of its next value in `outputs`
     carried_at: dict[int, Value] = Factory(dict)  # the reverse of `position`
     sources: dict[Value, Value] = Factory(dict)  # each slice of a Scan, to the tensor that it is a row of
     states: dict[Value, Value] = Factory(dict)  # each state that the body uses, to the value that carries it
-    proceed: Value | None = None  # whether there is another trip
+    proceed: Value | None = None  # whether there is another iteration
 
 
 @define(eq=False, repr=False)
 class CustomGradient(Frame):
-    """A user's gradient, built once. Its `outputs` are those of the `targets`, given the `cotangents`."""
+    """A user's gradient rule, traced once. Its `outputs` are the gradients of the `targets`, given the `cotangents`."""
 
     cotangents: list[Value] = Factory(list)
     targets: list[Value] = Factory(list)
@@ -81,6 +82,8 @@ class StatisticsUpdate:
 
 @define(eq=False, repr=False)
 class Node:
+    """One application of an op, with attributes as Python values."""
+
     schema: Schema
     opset: int  # the opset at which it was verified
     inputs: tuple[Value | None, ...]
@@ -92,9 +95,9 @@ class Node:
     stops_gradient: bool = False
     body: Body | None = None  # for a Loop, whose inputs are its count and condition, or a Scan
     rule: CustomGradient | None = None
-    source: onnx.NodeProto | None = None  # an imported node's name and notes; all of a foreign one
-    inline: Callable[[Node], Sequence[Value]] | None = None  # for a call of a local function
-    update: StatisticsUpdate | None = None  # which holds only if this node is read
+    source: onnx.NodeProto | None = None  # an imported node's name and doc string, or a whole foreign node
+    inline: Callable[[Node], Sequence[Value]] | None = None  # for a call of a local function: emits its body
+    update: StatisticsUpdate | None = None  # takes effect only if this node's result is read
     op: str = field(init=False)
     outputs: list[Value] = field(init=False, factory=list)
     serial: int = field(init=False, factory=next_serial)
@@ -111,12 +114,12 @@ class Node:
 
     @property
     def frames(self) -> Sequence[Frame]:
-        """Its subgraphs, whose outputs line up with its own."""
+        """The node's subgraphs. Their outputs line up with the node's."""
         return (self.body,) if self.body else self.branches
 
     @property
     def foreign(self) -> bool:
-        """Whether it is written as it came, unverified."""
+        """Whether the node is exported exactly as it was imported, unverified. See foreign.py."""
         return self.source is not None and bool(self.source.op_type)
 
     @property
@@ -138,6 +141,7 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def attr(self, name: str) -> Any:
+        """The attribute as given, else its default, else None."""
         return self.schema.attribute(self.attrs, name)
 
     def __repr__(self) -> str:

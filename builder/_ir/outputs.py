@@ -9,7 +9,7 @@ from builder._util.journal import check_name
 
 
 def read_named(graph: Graph, values: Mapping[str, Value], what: str) -> dict[str, Value]:
-    """`values` as they stand at the root, where whole models begin."""
+    """Checks a user's dict of outputs, and resolves each value in the root frame. No block may be open."""
     if not isinstance(values, Mapping):
         raise BuildError(f'Give the {what} as a dict of names to values, such as {{"y": y}}.')
     if graph.frame is not graph.root:

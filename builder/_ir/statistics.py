@@ -1,7 +1,7 @@
-"""Updates of running statistics, which hold only for the calls of a layer whose results are read.
+"""Updates of running statistics, such as batch norm's. A layer's call updates them only if its result is read.
 
-Like any assignment, such an update is part of every later value of its state. So what is read is found by a walk that
-ends at those values, and the other updates are left out when the graph is copied.
+Like any assignment, an update feeds every later value of its state, so an ordinary walk would find every call live.
+The walk here stops at the values of those states. Updates that it does not reach are dropped when the graph is copied.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def mark_update(result: Value, states: Sequence[Value]) -> None:
-    """Ties to `result` the assignments to `states` in the then-branch of the If that makes it."""
+    """Makes the assignments to `states`, in the then-branch of `result`'s If, apply only if `result` is read."""
     graph, node = result._graph, result._node
     assert node
     node.update = StatisticsUpdate(tuple(states))
@@ -39,7 +39,7 @@ def updates_in(live: Live) -> set[StatisticsUpdate]:
 
 
 def after_step(graph: Graph, state: Value, all_updates: bool) -> Value:
-    """The value that a step stores in `state`. It reads no call, or with `all_updates` each that updates the state."""
+    """The value that a step stores in `state`. With `all_updates`, calls whose results are unread update it too."""
     with graph.unlisted():
         with graph.marking("update"):
             value = graph.assume(state, state._type)

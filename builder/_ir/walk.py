@@ -1,4 +1,4 @@
-"""The part of a graph that some values need."""
+"""Liveness: the part of a graph that some values depend on."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -82,6 +82,7 @@ class Live:
 
 
 def reachable(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> set[Value]:
+    """`starts`, and all that the directed `edges` lead to from them."""
     successors: dict[Value, list[Value]] = {}
     for source, target in edges:
         successors.setdefault(source, []).append(target)
@@ -93,7 +94,7 @@ def reachable(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> 
 
 
 def passed_to(value: Value) -> Sequence[Value]:
-    """What crosses the border of a subgraph to become `value`. A carried value and its final one feed each other."""
+    """The values that enter or leave a subgraph as `value`. A carried value and its final one depend on each other."""
     node, body = value._node, value._frame
     if node:
         passed = [frame.outputs[value._index] for frame in node.frames]
@@ -109,5 +110,5 @@ def passed_to(value: Value) -> Sequence[Value]:
 
 
 def _controls(node: Node) -> list[Value]:
-    """What all of a node's outputs need."""
+    """The values that every output of a node depends on: its operands, and a loop's condition."""
     return [*node.operands, node.body.proceed] if node.body and node.body.proceed is not None else node.operands

@@ -1,4 +1,4 @@
-"""The numbers behind a graph's params and states."""
+"""The arrays of a graph's params and states."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ class Weights:
 
     def __init__(self, journal: Journal) -> None:
         self.layer_names = Names(journal)
-        self.trainers = 0  # how many have been made, so that each draws other numbers
+        self.trainers = 0  # how many have been made, so that each gets its own random numbers
         self.lock = WeightsLock()
         self.sync: Callable[[], None] | None = None  # fetches the arrays from the trainer that has the latest
         self._arrays: dict[str, Array] = {}

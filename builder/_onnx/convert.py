@@ -15,7 +15,7 @@ from builder._onnx.reader import STANDARD
 from builder._onnx.writer import Store, Writer, embed
 from builder._ops.decompositions import DECOMPOSITIONS
 from builder._ops.versions import Rewrite, Rewritten, Unsupported, emit_at, step_towards
-from builder._ops.workarounds.common import Result
+from builder._ops.workarounds.common import PatternValue
 from builder._ops.workarounds.registry import NOT_FOR_EXPORT, NOT_FOR_IMPORTED, OLDEST_LOADABLE, WORKAROUNDS
 from builder._passes.copy import Copy
 from builder._passes.keyed_random import is_draw, keyed, seeded
@@ -139,7 +139,7 @@ class _Conversion(Copy):
     @cached_property
     def _magnified(self) -> set[Hashable]:
         """The values whose small errors a later node makes large."""
-        readers = [Result(node.y) for node in self.live.nodes if node.op in SENSITIVE and not node.foreign]
+        readers = [PatternValue(node.y) for node in self.live.nodes if node.op in SENSITIVE and not node.foreign]
         return {x.key for reader in readers for x in magnified_tails(reader)}
 
     def _convert(self, node: Node) -> Sequence[Value]:

@@ -1,4 +1,4 @@
-"""What a model holds beside its nodes: versions, metadata and local functions."""
+"""A model's header, which is all but its nodes and weights: versions, metadata and local functions."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""NodeProtos as nodes of a graph: those of a model, of a local function, or of an op's function body."""
+"""Reads NodeProtos into a graph: those of a model, of a local function, or of an op's function body."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ STANDARD = ("", "ai.onnx")
 Inputs = Sequence[Value | None]
 
 # Passes and sessions must see these ops, so a function that holds one is inlined.
-_WATCHED = ("BatchNormalization", "ScatterND")
+_ALWAYS_INLINED = ("BatchNormalization", "ScatterND")
 _CONSTANT_DTYPES: dict[str, Any] = {
     "value_float": FLOAT32,
     "value_floats": FLOAT32,
@@ -59,7 +59,7 @@ class Reader:
     declared: Mapping[str, onnx.TypeProto] = Factory(dict)
     arguments: Mapping[str, onnx.AttributeProto] = Factory(dict)  # the attributes of the call being inlined
     named: bool = False  # whether values and errors take their names from the protos
-    plain: dict[tuple[str, str, str], bool] = Factory(dict)  # by function: whether a call of it can stay one
+    keepable: dict[tuple[str, str, str], bool] = Factory(dict)  # by function: whether its calls need no inlining
 
     def subgraph(self, proto: onnx.GraphProto, inputs: Iterable[Value]) -> list[Value]:
         inner = self.nested(proto)
@@ -91,7 +91,7 @@ class Reader:
                 results = self.read_node(proto, self.operands(proto))
                 for name, value in zip(proto.output, results, strict=False):
                     if name:
-                        self._adopt(proto, name, value, since)
+                        self._define_output(proto, name, value, since)
 
     def initializer(self, name: str, array: Array, note: str) -> None:
         self.define(name, self.graph.constant(array, name), rename=True)
@@ -142,7 +142,8 @@ class Reader:
             inner.read_nodes(function.node)
         return [inner.scope[name] for name in function.output]
 
-    def _adopt(self, proto: onnx.NodeProto, name: str, value: Value, since: int) -> None:
+    def _define_output(self, proto: onnx.NodeProto, name: str, value: Value, since: int) -> None:
+        """Defines an output of `proto`. A value made after `since` takes its name, notes and declared rank."""
         fresh, node = value._serial > since and value._kind in ("result", "constant"), value._node
         if fresh and node and self.named and not node.source:
             node.source = _notes(proto)
@@ -154,26 +155,28 @@ class Reader:
         self.define(name, value, rename=fresh)
 
     def _call(self, function: onnx.FunctionProto, proto: onnx.NodeProto, inputs: Inputs) -> Sequence[Value]:
-        if not self._is_plain(function):
+        if not self._is_keepable(function):
             return self.inline(function, inputs, self._attributes(proto))
         node = foreign_node(self.graph, self._verbatim(proto), inputs, self.opset, pure=True)
-        reader = Reader(self.graph, self.opset, self.file, self.functions, plain=self.plain)
+        reader = Reader(self.graph, self.opset, self.file, self.functions, keepable=self.keepable)
         node.inline = partial(_inline_call, reader)
         results = reader.inline(function, inputs, self._attributes(proto))
         return self._add(node, proto, [value._type for value in results])
 
-    def _is_plain(self, function: onnx.FunctionProto) -> bool:
-        """A gradient runs a kept function a second time, so it must give the same results."""
+    def _is_keepable(self, function: onnx.FunctionProto) -> bool:
+        """Whether a call can stay a call. A gradient runs the function again, so it must be deterministic."""
 
-        def is_plain(node: onnx.NodeProto) -> bool:
+        def is_keepable(node: onnx.NodeProto) -> bool:
             if inner := self.functions.get(function_key(node)):
-                return self._is_plain(inner)
+                return self._is_keepable(inner)
             schema = find_schema(node.op_type, self.opset) if node.domain in STANDARD else None
-            return bool(schema and (schema.deterministic or schema.op in CONTROL_FLOW) and schema.op not in _WATCHED)
+            return bool(
+                schema and (schema.deterministic or schema.op in CONTROL_FLOW) and schema.op not in _ALWAYS_INLINED
+            )
 
-        if (key := function_key(function)) not in self.plain:
-            self.plain[key] = all(map(is_plain, all_nodes(function.node)))
-        return self.plain[key]
+        if (key := function_key(function)) not in self.keepable:
+            self.keepable[key] = all(map(is_keepable, all_nodes(function.node)))
+        return self.keepable[key]
 
     def _foreign(self, proto: onnx.NodeProto, inputs: Inputs) -> Sequence[Value]:
         node = foreign_node(self.graph, self._verbatim(proto), inputs, self.opset, pure=False)
@@ -200,7 +203,7 @@ class Reader:
         return copy
 
     def _attributes(self, proto: onnx.NodeProto) -> list[onnx.AttributeProto]:
-        """With references to the attributes of a call resolved."""
+        """The node's attributes, with references to those of the enclosing call resolved."""
         resolved = []
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:

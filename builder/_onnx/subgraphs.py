@@ -23,7 +23,7 @@ Attrs = Mapping[str, Any]
 
 
 class _ReadAgain(Exception):
-    """A loop's body was read with shapes that do not hold in every trip."""
+    """A loop's body was read with shapes that do not hold in every iteration."""
 
 
 def _if(reader: Reader, inputs: Any, attrs: Attrs) -> Sequence[Value]:
@@ -43,7 +43,7 @@ def _loop(reader: Reader, inputs: Any, attrs: Attrs) -> Sequence[Value]:
     types = [Type(x.dtype, x._type.shape, containers=x._type.containers) for x in initials]
     loose = [Type(t.dtype, t.shape and unknowns(len(t.shape)), containers=t.containers) for t in types]
     index_rank, going_rank = (len(info.type.tensor_type.shape.dim) for info in proto.input[:2])
-    going = graph.constant(np.ones((1,) * going_rank, bool))  # a trip runs only if its condition holds
+    going = graph.constant(np.ones((1,) * going_rank, bool))  # an iteration runs only if its condition holds
     while True:
         with suppress(_ReadAgain), graph.journal:
             body = loops.open_body(graph)
@@ -55,7 +55,7 @@ def _loop(reader: Reader, inputs: Any, attrs: Attrs) -> Sequence[Value]:
                 except VerifyError:
                     if types is loose:
                         raise
-                    types = loose  # a branch may fit only the shapes of a later trip
+                    types = loose  # a branch may fit only the shapes of a later iteration
                     raise _ReadAgain from None
             nexts = dict(zip(carried, results, strict=False))
             wider = [
@@ -72,7 +72,7 @@ def _loop(reader: Reader, inputs: Any, attrs: Attrs) -> Sequence[Value]:
 
 
 def _widen(assumed: Type, found: Type, initial: Type) -> Type:
-    """`assumed` itself, if a trip that starts with it keeps to it. A size other than the initial one is free."""
+    """Widens the `assumed` type of a carried value to cover the one `found` after an iteration, or gives it back."""
     if assumed.shape is None or initial.shape is None:
         return assumed
     if found.shape is None or len(found.shape) != len(assumed.shape):
@@ -83,7 +83,7 @@ def _widen(assumed: Type, found: Type, initial: Type) -> Type:
 
 
 def _scan(reader: Reader, inputs: Any, attrs: Attrs) -> Sequence[Value]:
-    """Every Scan here runs forwards along the first axis."""
+    """Reads any Scan as one that runs forwards along the first axis, by moving and flipping axes around it."""
     if reader.opset < 9:
         return _batched_scan(reader, inputs, attrs)
     count = attrs["num_scan_inputs"]
@@ -110,12 +110,12 @@ def _batched_scan(reader: Reader, inputs: Any, attrs: Attrs) -> Sequence[Value]:
     """Scan-8 scans each item of a batch on its own, up to that item's length."""
     (lengths, *batched), count = inputs, attrs["num_scan_inputs"]
 
-    def scan_item(rows: list[Value], _: list[Value]) -> loops.Trip:
+    def scan_item(rows: list[Value], _: list[Value]) -> loops.BodyResults:
         initials, sources = rows[: len(batched) - count], rows[len(batched) - count : len(batched)]
         cut = sources if lengths is None else [x[: rows[-1]] for x in sources]
         backwards = attrs.get("directions") or [0] * count
-        turned = [flip(x) if back else x for x, back in zip(cut, backwards, strict=True)]
-        finals, stacks = _forward_scan(reader, attrs["body"], initials, turned)
+        ordered = [flip(x) if back else x for x, back in zip(cut, backwards, strict=True)]
+        finals, stacks = _forward_scan(reader, attrs["body"], initials, ordered)
         if lengths is not None:
             stacks = [op("Pad", y, [0, sources[0].length(0) - rows[-1]], None, [0]) for y in stacks]
         return [], finals + stacks

@@ -1,4 +1,4 @@
-"""A graph as a ModelProto."""
+"""Writes a graph as a ModelProto."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,25 +16,26 @@ from builder._util.errors import BuildError, ConversionError
 from verify._exports import BOOL, Array, Type, attribute_to_proto, is_float, type_to_proto
 
 # protobuf refuses a message of 2 GiB; the rest is left for the nodes.
-MOST_WEIGHT_BYTES = 2**31 - 2**26
+MAX_WEIGHT_BYTES = 2**31 - 2**26
 # A float initializer's doc string, by which an import tells weights from constants.
 ROLES = {"param": "trainable", "stored": "state", "constant": "constant"}
 
-# Gives the tensors of a model's named arrays.
+# Turns a model's named arrays into initializers, either embedded or with external data.
 Store = Callable[[Mapping[str, Array]], Iterable[onnx.TensorProto]]
 
 
 def embed(arrays: Mapping[str, Array]) -> Iterable[onnx.TensorProto]:
-    if (size := sum(array.nbytes for array in arrays.values())) > MOST_WEIGHT_BYTES:
+    """The Store that keeps every array inside the model."""
+    if (size := sum(array.nbytes for array in arrays.values())) > MAX_WEIGHT_BYTES:
         raise BuildError(
             f"The weights and constants take {size:,} bytes, but one ModelProto holds at most "
-            f"{MOST_WEIGHT_BYTES:,}. Write the model to a file with b.save, or for step_model() freeze fewer weights."
+            f"{MAX_WEIGHT_BYTES:,}. Write the model to a file with b.save, or for step_model() freeze fewer weights."
         )
     return (numpy_helper.from_array(array, name) for name, array in arrays.items())
 
 
 class Writer:
-    """Writes the nodes that `outputs` need, which must all be right for the graph's opset.
+    """Writes the nodes that `outputs` need, which must all be valid at the graph's opset.
 
     A weight that `frozen` names is an initializer. Any other is an input, as are all of `declared`.
     """

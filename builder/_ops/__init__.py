@@ -1,3 +1,3 @@
-"""What we know of each op. The families and the workarounds fill the tables of the other modules."""
+"""Each op's gradient, decomposition, versions and workarounds. Importing this package fills their tables."""
 
 from builder._ops import families, workarounds  # noqa: F401

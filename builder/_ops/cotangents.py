@@ -1,7 +1,7 @@
-"""Zeros, sums and dtypes of cotangents. That of a sequence is a sequence of the same shapes.
+"""Zeros, sums and dtypes of cotangents: the gradients that flow backward, one for each value.
 
-The cotangent of a 16-bit float is float32. A mean over a million elements sends each a millionth, of which float16
-keeps one digit, and a few more factors would leave zero.
+The cotangent of a sequence is a sequence of the same shapes. That of a 16-bit float is float32: a mean over a million
+elements sends each a millionth, of which float16 keeps one digit, and a few more factors would leave zero.
 """
 
 from collections.abc import Callable
@@ -30,13 +30,15 @@ def as_cotangent(g: Value) -> Value:
 def widened_node(node: Node) -> Node:
     """`node` as its gradient rule sees it: with its 16-bit tensors in the dtype of their cotangents."""
     halves = [x for x in (*node.operands, *node.outputs) if _is_half(x.dtype) and not x._type.containers]
-    if not halves or node.op == "Dropout":  # whose rule gives the node itself another output
+    if not halves or node.op == "Dropout":  # Dropout's gradient adds the mask to this very node's outputs
         return node
     wide: dict[Value | None, Value] = {x: x.astype(FLOAT32) for x in halves}
     twin = evolve(node, inputs=tuple(wide.get(x, x) for x in node.inputs))
-    # Their rules look for the result among the operands, of which onnxruntime may round only the result to 16 bits.
-    again = node.op in traits.EXTREMES
-    twin.outputs = list(emit_at(node.opset, node, twin.inputs)) if again else [wide.get(y, y) for y in node.outputs]
+    if node.op in traits.EXTREMES:
+        # The gradient compares the result with the operands, and onnxruntime may round only the result to 16 bits.
+        twin.outputs = list(emit_at(node.opset, node, twin.inputs))
+    else:
+        twin.outputs = [wide.get(y, y) for y in node.outputs]
     return twin
 
 
@@ -58,12 +60,13 @@ def _is_half(dtype: DType) -> bool:
 
 
 def _map(function: Callable[..., Value], dtype: DType, first: Value, *others: Value) -> Value:
+    """Applies `function` to tensors, or element by element to sequences. Its results have `dtype`."""
     if not first._type.containers:
         return function(first, *others)
     if "optional" in first._type.containers:
         raise Unsupported("An optional value has no gradient. Unwrap it before it depends on what is trained.")
 
-    def append(index: Value, carried: list[Value]) -> loops.Trip:
+    def append(index: Value, carried: list[Value]) -> loops.BodyResults:
         return [op("SequenceInsert", *carried, function(*(op("SequenceAt", x, index) for x in (first, *others))))], []
 
     empty = first._graph.emit("SequenceEmpty", [], {"dtype": elem_type(dtype)})

@@ -1,7 +1,8 @@
 """The table of decompositions.
 
-A decomposition gets a node of opset 21 or later and gives values equal to its outputs, or raises Unsupported. It
-draws no random numbers, since a gradient runs it beside the node.
+A decomposition writes an op in simpler ops. That gives the op its gradient, and its form at opsets that lack it.
+It gets a node of opset 21 or later and gives values equal to its outputs, or raises Unsupported. It draws no random
+numbers, since the backward pass runs it in addition to the node.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ DECOMPOSITIONS: dict[str, Callable[[Node], Sequence[Value]]] = {}
 
 
 def decomposition(*ops: str) -> Callable[[Decomposition], Decomposition]:
+    """Registers a function as the decomposition of `ops`."""
+
     def register(function: Decomposition) -> Decomposition:
         def each_output(node: Node) -> Sequence[Value]:
             results = function(node)

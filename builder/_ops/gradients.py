@@ -21,15 +21,15 @@ JOINT_RULES: dict[str, JointRule] = {}
 # Ops with float outputs and no rule, each with the reason. That separates "zero" and "refused" from "forgotten".
 ZERO: dict[str, str] = {}
 REFUSED: dict[str, str] = {}
-CONSTANT_PIECES = "It is piecewise constant."
+PIECEWISE_CONSTANT = "It is piecewise constant."
 ONLY_SHAPE = "It reads only its input's shape."
 NO_FLOAT_INPUT = "It has no float input."
-# For an op that has a rule: the nodes that it refuses or treats specially, for the manual.
+# For an op that has a gradient: the cases that it refuses or treats specially, for docs/gradient-table.md.
 REMARKS: dict[str, str] = {}
 
 
 def gradient(*ops: str, of: int = 0) -> Callable[[AnyInputRule], AnyInputRule]:
-    """Registers the rule for one input, so that a gradient which nobody needs is never built."""
+    """Registers the gradient rule for the input `of`. One rule per input means no unneeded gradient is built."""
 
     def register(rule: AnyInputRule) -> AnyInputRule:
         for op in ops:
@@ -40,7 +40,7 @@ def gradient(*ops: str, of: int = 0) -> Callable[[AnyInputRule], AnyInputRule]:
 
 
 def joint_gradient(*ops: str) -> Callable[[JointRule], JointRule]:
-    """Registers the rule of an op with any number of inputs or outputs. It sees and gives all of them."""
+    """Registers a gradient rule that gets the cotangents of all outputs, and gives those of all inputs."""
 
     def register(rule: JointRule) -> JointRule:
         JOINT_RULES.update(dict.fromkeys(ops, rule))

@@ -1,4 +1,4 @@
-"""The table of what changed from one version of an op to the next.
+"""The table of rewrites that upgrade or downgrade a node across a version at which its op changed.
 
 A version with no entry only widens what the op accepts, so verifying the node there is enough.
 """
@@ -14,14 +14,14 @@ from verify._exports import find_schema
 Rewritten = Sequence[Value] | None
 Rewrite = Callable[[Node], Rewritten]
 
-NEWEST_REVIEWED = 29
+NEWEST_REVIEWED = 29  # the table covers the changes up to this opset
 
 _UP: dict[str, dict[int, Rewrite]] = {}
 _DOWN: dict[str, dict[int, Rewrite]] = {}
 
 
 class Unsupported(Exception):
-    """A node has no form with the same meaning on the other side of a version."""
+    """A gradient rule, a decomposition or a rewrite cannot handle this node exactly. The message says why."""
 
 
 def _entry(table: dict[str, dict[int, Rewrite]], version: int, ops: Iterable[str]) -> Callable[[Rewrite], Rewrite]:
@@ -35,12 +35,12 @@ def _entry(table: dict[str, dict[int, Rewrite]], version: int, ops: Iterable[str
 
 
 def up_to(version: int, *ops: str) -> Callable[[Rewrite], Rewrite]:
-    """Registers the rewrite of an older node into `version`."""
+    """Registers an upgrade: the rewrite of an older node into `version`."""
     return _entry(_UP, version, ops)
 
 
 def down_from(version: int, *ops: str) -> Callable[[Rewrite], Rewrite]:
-    """Registers the rewrite of a node of `version` or later into the version before it."""
+    """Registers a downgrade: the rewrite of a node of `version` or later into the version before it."""
     return _entry(_DOWN, version, ops)
 
 
@@ -49,7 +49,7 @@ def changed_at(version: int) -> Unsupported:
 
 
 def refuse_across(version: int, *ops: str, touches: Callable[[Node], object] = lambda _: True) -> None:
-    """Declares a change that no rewrite bridges, for the nodes that it `touches`."""
+    """Refuses to convert across `version`, in either direction, the nodes for which `touches` is true."""
 
     def refuse(node: Node) -> None:
         if touches(node):
@@ -74,29 +74,30 @@ def step_towards(node: Node, opset: int) -> Rewritten:
 def emit_at(opset: int, node: Node, inputs: Sequence[Any], **changed: Any) -> Sequence[Value]:
     """`node`'s op at `opset`, with other inputs and some attributes changed, or removed by None.
 
-    An attribute that `opset` lacks goes too, if it is idle.
+    An attribute that `opset` lacks is removed too, if it has its default value.
     """
     schema = find_schema(node.op, opset)
     kept = {
         name: value
         for name, value in node.attrs.items()
-        if schema is None or name in schema.attributes or not _is_idle(node, name)
+        if schema is None or name in schema.attributes or not _has_default(node, name)
     }
     return node.y._graph.emit(node.op, inputs, kept | changed, len(node.outputs), opset)
 
 
-def _is_idle(node: Node, name: str) -> bool:
+def _has_default(node: Node, name: str) -> bool:
     value = node.attrs[name]
     return set(value) <= {1} if name == "dilations" else bool(value == node.schema.attributes[name].default)
 
 
 def known_rank(x: Value) -> int:
+    """The rank of `x`. Raises Unsupported if it is unknown."""
     if x.shape is None:
         raise Unsupported("The rank of its input is unknown.")
     return x.ndim
 
 
-def fixed(node: Node, index: int) -> tuple[Any, ...] | None:
+def known_input(node: Node, index: int) -> tuple[Any, ...] | None:
     """The numbers in an input that is an attribute in older versions. None if it is absent."""
     value = node.input(index)
     if value is not None and value._type.numbers is None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from builder._ir.array import core
 from builder._ir.node import Node
-from verify._exports import MOST_CONTENTS, Array
+from verify._exports import MAX_CONTENTS, Array
 
 _PLAIN = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 
@@ -24,7 +24,7 @@ def evaluate(node: Node) -> Array | None:
     shape = core.fixed_shape(node.y)
     if shape is None or node.y.dtype not in _PLAIN:
         return None
-    if max(math.prod(shape), *(array.size for array in arrays if array is not None)) > MOST_CONTENTS:
+    if max(math.prod(shape), *(array.size for array in arrays if array is not None)) > MAX_CONTENTS:
         return None
     try:
         with np.errstate(divide="raise", invalid="raise", over="raise"):

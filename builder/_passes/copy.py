@@ -22,7 +22,7 @@ class Copy(Replay):
     def __init__(self, source: Graph, outputs: Iterable[Value], opset: int, *, rules: bool = False) -> None:
         outputs = list(outputs)
         graph = Graph(opset, source.seed)
-        graph.metadata.header, graph.verdicts, graph.rewrite = source.metadata.header, source.verdicts, self.rewrite
+        graph.metadata.header, graph.verifier, graph.rewrite = source.metadata.header, source.verifier, self.rewrite
         super().__init__(graph, Live(outputs, rules=rules), {source.random_key: graph.random_key})
         for leaf in self.live.leaves:
             self[leaf]  # in their order, which is that of the model's inputs

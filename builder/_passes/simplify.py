@@ -11,7 +11,7 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._passes.constants import evaluate
 from builder._passes.fold import Evaluate, Folding
-from verify._exports import MOST_CONTENTS, Array
+from verify._exports import MAX_CONTENTS, Array
 
 
 class Simplification(Folding):
@@ -63,7 +63,7 @@ class Simplification(Folding):
 
 def _identity(value: Value) -> Hashable:
     """Small constants are equal by their contents. A tuple would compare values with ==, which makes a node."""
-    small = value._array is not None and value._array.size <= MOST_CONTENTS and value.dtype.kind != "O"
+    small = value._array is not None and value._array.size <= MAX_CONTENTS and value.dtype.kind != "O"
     return _comparable(value._array) if small else value._serial
 
 

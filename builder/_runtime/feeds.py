@@ -35,7 +35,7 @@ def check_feed_names(feeds: Feeds, known: Mapping[str, Value], needed: Sequence[
 
 
 def check_shapes(shapes: Mapping[str, tuple[int, ...]], needed: Sequence[Value]) -> None:
-    """onnxruntime does not check that sizes with one name are equal, but gradients rely on it."""
+    """Checks the feeds' shapes, and that sizes with one name are equal. Gradients need that; onnxruntime skips it."""
     seen: dict[Size, tuple[int, str]] = {}
     for value in needed:
         name, actual, declared = value.name, shapes[value.name], value._type.shape

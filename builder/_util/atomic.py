@@ -65,7 +65,7 @@ def check_replaceable(path: str | os.PathLike[str]) -> None:
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raises now the error that a save would raise after hours."""
+    """Raises the error that saving to `path` would raise, so that it comes before a long run and not after."""
     check_replaceable(path)
     with _reported_as(path):
         tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes a whole graph. Its objects live to the end, yet the collector would scan them many times."""
+    """Turns the collector off while a whole graph is made. Its objects all survive, yet would be scanned many times."""
     if not gc.isenabled():  # whoever paused it, perhaps on another thread, resumes it
         yield
         return

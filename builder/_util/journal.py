@@ -1,4 +1,4 @@
-"""Undo, so that a failed call leaves the graph as it was."""
+"""An undo log, so that a failed call leaves the graph as it was."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,6 +37,7 @@ class Journal:
         return self._undos[self.marks[-1] :]
 
     def put(self, mapping: dict[K, V], key: K, value: V) -> None:
+        """Sets `mapping[key]`, and records how to undo that."""
         if key in mapping:
             old = mapping[key]
             self.record(lambda: mapping.__setitem__(key, old))

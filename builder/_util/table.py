@@ -14,7 +14,7 @@ def clipped(name: str, width: int = _WIDEST) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], left: int) -> str:
-    """The first row is the heading. The first `left` columns are flush left, and the others flush right."""
+    """Lays out `rows` under the first as a heading. The first `left` columns are flush left, and the others right."""
     from rich.cells import cell_len  # slow to import
 
     cells = [list(map(clipped, row)) for row in rows]

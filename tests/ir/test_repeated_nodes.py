@@ -14,7 +14,7 @@ import builder
 from builder import Builder, BuildError
 from builder._ir.node import Node
 from verify import PortabilityWarning, VerifyError
-from verify._bounds import measured
+from verify._bounds import as_axis_size
 from verify._sizes import named
 from verify._types import INT64, Type
 
@@ -78,9 +78,9 @@ def test_a_changed_list_is_read_again(b):
 
 def test_a_size_known_not_to_be_negative_is_another_type():
     size = named("N") - 3
-    plain, known = (Type(INT64, (), (item,)) for item in (size, measured(size)))
+    plain, known = (Type(INT64, (), (item,)) for item in (size, as_axis_size(size)))
     assert plain == known
-    assert plain.spelling != known.spelling
+    assert plain.cache_key != known.cache_key
 
 
 def test_each_repeat_warns_and_fails_at_its_own_line(b):

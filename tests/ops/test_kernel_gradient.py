@@ -20,7 +20,7 @@ def test_a_product_for_each_tap_matches_finite_differences(case, symbolic):
     (y,) = b.emit(case.op, [x, w], case.attrs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(conv, "LARGE_IMAGE", 0)
-        patch.setattr(conv, "_MOST_TAPS", 1000)
+        patch.setattr(conv, "_MAX_TAPS", 1000)
         assert "Concat" in [node.op_type for node in b.nodes(b.grad(y, [w]))]
         check_gradients(y, [w], {"x": image, "w": kernel}, samples=8)
         check_gradients(b.grad(y * y, [w])[0], [x], {"x": image, "w": kernel}, samples=8)

@@ -13,7 +13,7 @@ from rule_cases.parsing import function, graph, parse
 
 import verify
 from builder import Builder
-from verify._rules import RULES
+from verify._rules import CHECKS
 
 BAD_CONV = "Conv (image, kernel)"
 IMAGES = "float[1, 3, 8] image, float[2, 4, 3] kernel, float[2] x, bool c, int64 n"
@@ -236,7 +236,7 @@ def test_a_chain_that_doubles_its_ranks_sizes_or_symbols(step):
 
 
 def test_a_broken_rule_costs_only_its_own_node(monkeypatch):
-    monkeypatch.setitem(RULES, "Neg", lambda site: 1 / 0)
+    monkeypatch.setitem(CHECKS, "Neg", lambda site: 1 / 0)
     assert found(with_images(f"[a] t = Neg (x) [b] y = {BAD_CONV}")) == [
         ("model.unchecked", "a"),
         ("conv.channels", "b"),

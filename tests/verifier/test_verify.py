@@ -14,7 +14,7 @@ from single_nodes import as_model, emit
 import verify
 from builder import Builder
 from verify import PortabilityWarning, VerifyError
-from verify._constraints import CONSTRAINTS
+from verify._catalogue import RULES
 
 X, W = (1, 4, 8, 8), (6, 4, 3, 3)
 FIELDS = ("rule", "words", "op", "opset", "inputs", "attrs", "outputs")
@@ -43,7 +43,7 @@ def test_node_in_a_model(rule, words, op, opset, inputs, attrs, outputs):
     (finding,) = verify.check(as_model(op, opset, inputs, attrs, outputs))
     assert (finding.rule, finding.node.partition("/")[0]) == (rule, "node")
     assert re.search(words, finding.message, re.DOTALL)
-    declared = CONSTRAINTS[rule]
+    declared = RULES[rule]
     assert finding.severity == declared.severity
     assert op in (declared.ops or [op])
     assert declared.since <= opset <= (declared.until or opset)
@@ -54,7 +54,7 @@ def test_whole_model(rule, words, model, options):
     (finding,) = [
         found for found in verify.check(model, **options) if found.rule != "target.opset" or found.rule == rule
     ]
-    assert (finding.rule, finding.severity) == (rule, CONSTRAINTS[rule].severity)
+    assert (finding.rule, finding.severity) == (rule, RULES[rule].severity)
     assert re.search(words, finding.message)
 
 
@@ -95,12 +95,12 @@ def test_constant_indices_are_checked_at_any_rank(rule, op, inputs):
 
 
 def test_every_rule_has_a_case():
-    assert set(CONSTRAINTS) - {*ids(ERRORS + WARNINGS + MODELS), "op.subgraph"} == set()
+    assert set(RULES) - {*ids(ERRORS + WARNINGS + MODELS), "op.subgraph"} == set()
 
 
 def test_every_rule_is_declared():
     source = "".join(path.read_text() for path in Path(verify.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r'"([a-z][a-z0-9_]*\.[a-z0-9_]+)"', source)) - {*CONSTRAINTS, "ai.onnx"} == set()
+    assert set(re.findall(r'"([a-z][a-z0-9_]*\.[a-z0-9_]+)"', source)) - {*RULES, "ai.onnx"} == set()
 
 
 def test_the_public_names():

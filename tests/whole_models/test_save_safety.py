@@ -330,7 +330,7 @@ def test_saving_over_an_import_closes_its_map(mapped):
 
 
 def test_a_command_closes_the_map_of_its_input(mapped, monkeypatch):
-    monkeypatch.setattr("builder._models.saving.model._MOST_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr("builder._models.saving.model._MAX_EMBEDDED_BYTES", 0)
     save(1)
     assert main(["convert", "m.onnx", "--opset", "18", "-o", "m.onnx"]) == 0
     assert (number_in(), files()) == (1, USUAL)

@@ -8,12 +8,12 @@ from attrs import evolve
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from verify._attributes import suggestion
-from verify._constraints import error
+from verify._catalogue import error
 from verify._files import ModelOrPath, read_model
 from verify._findings import Finding
 from verify._model.declared import bounded, check_declaration
 from verify._model.functions import register_functions
-from verify._model.scope import UNKNOWN, Known, Run, Scope, domain_of, without_echoes
+from verify._model.scope import UNKNOWN, KnownValue, Run, Scope, domain_of, without_duplicates
 from verify._model.target import check_imported_opset
 from verify._model.text import check_text
 from verify._model.walk import walk_function, walk_graph
@@ -35,11 +35,29 @@ def check(
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     opset: int | None = None,
 ) -> list[Finding]:
-    """Everything that is wrong with a model, given as a ModelProto or as the path of a file.
+    """Finds everything that is wrong with a model, without running it.
 
-    `input_shapes` pins the sizes of inputs, as in `{"x": [1, 3, 32, 32]}`; None leaves a size as declared.
-    `opset` also reports what a device lacks that has only the standard ops up to that opset.
-    Raises ModelFileError for a file that cannot be read.
+    Args:
+        model_or_path: A ModelProto, or the path of a model's file.
+        input_shapes: Sizes to assume for inputs, as in `{"x": [1, 3, 32, 32]}`. None leaves a size as declared.
+        opset: Also reports what would fail on a device that has only the standard ops up to this opset.
+
+    Returns:
+        A `Finding` for each error and warning. The list is empty for a sound model.
+
+    Raises:
+        ModelFileError: The file, or one of its data files, cannot be read.
+        ValueError: `opset` does not exist, or `input_shapes` names no input or holds an invalid size.
+        TypeError: `model_or_path` is neither a model nor a path, or `input_shapes` is not a dict.
+
+    Example:
+        >>> import onnx.parser, verify
+        >>> model = onnx.parser.parse_model('''
+        ...     <ir_version: 10, opset_import: ["" : 21]>
+        ...     product (float[2, 3] a, float[4, 5] b) => (float[2, 5] y) { y = MatMul(a, b) }
+        ... ''')
+        >>> [(finding.severity, finding.rule) for finding in verify.check(model)]
+        [('error', 'matmul.inner')]
     """
     if opset is not None and not (_is_int(opset) and 1 <= opset <= NEWEST_OPSET):
         raise ValueError(f"opset is {opset!r}. Choose from 1 to {NEWEST_OPSET}.")
@@ -58,7 +76,7 @@ def check(
         if key not in scope.run.visited:
             walk_function(scope, "", function, [UNKNOWN] * len(function.input), None)
     check_text(scope, model)
-    return without_echoes(scope.notes)
+    return without_duplicates(scope.notes)
 
 
 def _check_header(scope: Scope, model: ModelProto) -> None:
@@ -101,7 +119,7 @@ def _read_pins(graph: GraphProto, given: Mapping[str, Sequence[int | None]]) -> 
     return pins
 
 
-def _inputs(scope: Scope, graph: GraphProto, pins: Mapping[str, Sequence[int | None]]) -> list[Known]:
+def _inputs(scope: Scope, graph: GraphProto, pins: Mapping[str, Sequence[int | None]]) -> list[KnownValue]:
     symbols, inputs = _symbols(graph, pins), []
     for info in graph.input:
         path, type_ = scope.place("input", info.name), type_from_proto(info.type, symbols)
@@ -110,7 +128,7 @@ def _inputs(scope: Scope, graph: GraphProto, pins: Mapping[str, Sequence[int | N
             scope.report(path, "input.type", f"The input {info.name!r} has no dtype.", "Declare its type.")
         if type_ and info.name in pins:
             type_ = evolve(type_, shape=_pinned(scope, path, info, type_.shape, pins[info.name]))
-        inputs.append(Known(bounded(type_)))
+        inputs.append(KnownValue(bounded(type_)))
     return inputs
 
 

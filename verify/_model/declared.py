@@ -5,12 +5,12 @@ import math
 from attrs import evolve
 from onnx import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from verify._constraints import error, warning
-from verify._model.scope import Known, Scope
-from verify._protos import MOST_AXES, is_external, storage_fault
+from verify._catalogue import error, warning
+from verify._model.scope import KnownValue, Scope
+from verify._protos import MAX_AXES, is_external, storage_fault
 from verify._sizes import Symbolic, shapes_differ
 from verify._sparse import index_fault, layout_fault
-from verify._types import ELEM_TYPES, MOST_CONTENTS, Type, dtype_name, type_from_proto
+from verify._types import ELEM_TYPES, MAX_CONTENTS, Type, dtype_name, type_from_proto
 
 error("graph.tensor", [], "A stored tensor has a dtype, and as much data as its dims need.")
 error("graph.declared_dtype", [], "A declared dtype is the one that the value has.")
@@ -30,7 +30,7 @@ def stored_type(scope: Scope, path: str, tensor: TensorProto) -> Type | None:
     _check_ir_version(scope, path, tensor.data_type)
     dtype, file = helper.tensor_dtype_to_np_dtype(tensor.data_type), scope.run.file
     readable = dtype.kind in "biuf" and (file.folder or not is_external(tensor))
-    if readable and math.prod(tensor.dims) <= MOST_CONTENTS and not tensor.HasField("segment"):
+    if readable and math.prod(tensor.dims) <= MAX_CONTENTS and not tensor.HasField("segment"):
         return Type.of(file.array(tensor))
     return Type(dtype, tuple(tensor.dims))
 
@@ -64,7 +64,7 @@ def check_declaration(scope: Scope, path: str, proto: TypeProto) -> None:
         scope.report(path, "graph.declared_dtype", problem, "Correct the declaration.")
 
 
-def reconcile(scope: Scope, path: str, info: ValueInfoProto, known: Known) -> Known:
+def reconcile(scope: Scope, path: str, info: ValueInfoProto, known: KnownValue) -> KnownValue:
     """Compares a value with its declaration, which also fills in what inference left open.
 
     Declared names of sizes are often loose, so only numbers count.
@@ -74,22 +74,22 @@ def reconcile(scope: Scope, path: str, info: ValueInfoProto, known: Known) -> Kn
     if stated is None or known.omitted:
         return known
     if found is None:
-        # A body's shapes may be those of one trip only.
-        trusted = evolve(stated, shape=None) if scope.loops or "shape" in known.doubts else stated
-        return known if "dtype" in known.doubts else evolve(known, type=bounded(trusted))
-    doubts = set(known.doubts)
+        # A body's shapes may be those of one iteration only.
+        trusted = evolve(stated, shape=None) if scope.loops or "shape" in known.misdeclared else stated
+        return known if "dtype" in known.misdeclared else evolve(known, type=bounded(trusted))
+    misdeclared = set(known.misdeclared)
     # A value may be passed where an optional one is declared, and back.
     if stated.dtype != found.dtype or ("seq" in stated.containers) != ("seq" in found.containers):
-        doubts.add("dtype")
+        misdeclared.add("dtype")
     if shapes_differ(stated.shape, found.shape):
-        doubts.add("shape")
-    if new := doubts - known.doubts:
+        misdeclared.add("shape")
+    if new := misdeclared - known.misdeclared:
         shape_rule = "loop.declared_shape" if scope.loops else "graph.declared_shape"
         problem = f"{info.name!r} is declared as {stated}, but is {found}."
         fix = "Correct the declaration, or what computes the value."
         scope.report(path, "graph.declared_dtype" if "dtype" in new else shape_rule, problem, fix)
-    if doubts or scope.loops or stated.shape is None:
-        return evolve(known, doubts=frozenset(doubts))
+    if misdeclared or scope.loops or stated.shape is None:
+        return evolve(known, misdeclared=frozenset(misdeclared))
     pairs = zip(found.shape or stated.shape, stated.shape, strict=True)
     shape = tuple(b if isinstance(b, int) and not isinstance(a, int) and a.anonymous else a for a, b in pairs)
     return evolve(known, type=bounded(evolve(found, shape=shape)))
@@ -99,13 +99,13 @@ def bounded(type_: Type | None) -> Type | None:
     """Forgets a rank, or a product of symbols, that a chain of nodes could double at each step."""
     if type_ is None:
         return None
-    if len(type_.shape or ()) > MOST_AXES or any(map(_is_huge, type_.shape or ())):
+    if len(type_.shape or ()) > MAX_AXES or any(map(_is_huge, type_.shape or ())):
         return evolve(type_, shape=None, contents=None)
     return evolve(type_, contents=None) if type_.contents and any(map(_is_huge, type_.contents)) else type_
 
 
 def _is_huge(size: object) -> bool:
-    return isinstance(size, Symbolic) and any(len(names) > MOST_AXES or abs(n) >= 2**63 for names, n in size.terms)
+    return isinstance(size, Symbolic) and any(len(names) > MAX_AXES or abs(n) >= 2**63 for names, n in size.terms)
 
 
 def _check_ir_version(scope: Scope, path: str, number: int) -> None:

@@ -4,12 +4,12 @@ from graphlib import CycleError, TopologicalSorter
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._model.scope import FunctionKey, Scope, domain_of
 from verify._protos import as_text, nested_nodes
 from verify._schemas import NEWEST_OPSET, find_schema, op_names
 
-MOST_EXPANDED_NODES = 250_000
+MAX_EXPANDED_NODES = 250_000
 
 error("function.repeated", [], "No two local functions have the same domain, name and overload.")
 error("function.recursion", [], "No local function calls itself, directly or through others.")
@@ -61,8 +61,8 @@ def register_functions(scope: Scope, model: ModelProto) -> None:
     called = {callee for nodes in calls.values() for callee in nodes}
     roots = [call_key(node) for node in nested_nodes(model.graph.node)]
     expanded = sum(sizes.get(key, 0) for key in [*roots, *(calls.keys() - called - set(roots))])
-    if expanded - sum(map(len, calls.values())) > MOST_EXPANDED_NODES:
-        problem = f"The calls of local functions add more than {MOST_EXPANDED_NODES:,} nodes."
+    if expanded - sum(map(len, calls.values())) > MAX_EXPANDED_NODES:
+        problem = f"The calls of local functions add more than {MAX_EXPANDED_NODES:,} nodes."
         scope.report("model", "model.unchecked", problem, "Each function is checked once, without its inputs' types.")
         run.unfollowed.update(calls)
 

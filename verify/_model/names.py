@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from attrs import evolve
 from onnx import GraphProto
 
-from verify._constraints import error
+from verify._catalogue import error
 from verify._model.declared import reconcile, sparse_type, stored_type
-from verify._model.scope import OMITTED, UNKNOWN, Known, Scope
+from verify._model.scope import OMITTED, UNKNOWN, KnownValue, Scope
 
 error("graph.undefined", [], "Each name that a node or an output reads is defined.")
 error("graph.repeated", [], "Each name is defined once, in its graph and the graphs around it.")
@@ -16,7 +16,7 @@ error("graph.outer_output", [], "An output of a subgraph is a value of that subg
 error("graph.unlisted", [], "Up to IR version 3, each initializer is also an input.")
 
 
-def define_inputs(scope: Scope, graph: GraphProto, inputs: Sequence[Known]) -> None:
+def define_inputs(scope: Scope, graph: GraphProto, inputs: Sequence[KnownValue]) -> None:
     """Defines the graph's inputs and initializers."""
     for info, known in zip(graph.input, inputs, strict=True):
         path = scope.place("input", info.name)
@@ -28,7 +28,11 @@ def define_inputs(scope: Scope, graph: GraphProto, inputs: Sequence[Known]) -> N
         stored.append((name, sparse_type(scope, scope.place("initializer", name), sparse)))
 
     for name, type_ in stored:
-        path, known, as_input = scope.place("initializer", name), Known(type_, literal=True), listed.pop(name, None)
+        path, known, as_input = (
+            scope.place("initializer", name),
+            KnownValue(type_, literal=True),
+            listed.pop(name, None),
+        )
         if stated := as_input or declared.get(name):
             known = reconcile(scope, path, stated, known)
         if as_input is None:
@@ -36,11 +40,11 @@ def define_inputs(scope: Scope, graph: GraphProto, inputs: Sequence[Known]) -> N
             if scope.run.ir_version < 4 and not scope.parent:
                 problem = f"{name!r} is not among the inputs, which IR version {scope.run.ir_version} demands."
                 scope.report(path, "graph.unlisted", problem, "Set ir_version to 4 or more.", once=True)
-        elif scope.run.ir_version < 4 or known.doubts:  # later, it is only the default of an input
+        elif scope.run.ir_version < 4 or known.misdeclared:  # later, it is only the default of an input
             scope.values[name] = known
 
 
-def define(scope: Scope, path: str, name: str, known: Known) -> None:
+def define(scope: Scope, path: str, name: str, known: KnownValue) -> None:
     if not name or isinstance(name, bytes):
         scope.report(path, "graph.name", f"A value has the name {name!r}.", "Give it a name in UTF-8.")
     if name and name in scope.values:
@@ -49,27 +53,27 @@ def define(scope: Scope, path: str, name: str, known: Known) -> None:
     scope.values[name] = known
 
 
-def define_result(scope: Scope, path: str, name: str, known: Known) -> None:
-    """An input of a subgraph may hide an outer value, but a node's output may not."""
+def define_result(scope: Scope, path: str, name: str, known: KnownValue) -> None:
+    """Defines a node's output. Unlike an input of a subgraph, it may not shadow an outer value."""
     if scope.parent and scope.parent.find(name):
         problem = f"{name!r} is already defined in a graph around this one."
         scope.report(path, "graph.repeated", problem, "Give each value a name of its own.")
     define(scope, path, name, known)
 
 
-def read(scope: Scope, path: str, name: str) -> Known:
+def read(scope: Scope, path: str, name: str) -> KnownValue:
     if not name:
         return OMITTED
     if known := scope.find(name):
         return known
-    if not scope.is_coming(name):  # that would be the cycle, which has its finding
+    if not scope.is_node_output(name):  # that would be the cycle, which has its finding
         cause = (scope.function and id(scope.function), name)
         problem = f"{name!r} is no input, initializer or output of a node."
         scope.report(path, "graph.undefined", problem, "Correct the name, or add what defines it.", once=cause)
     return UNKNOWN
 
 
-def read_output(scope: Scope, path: str, name: str) -> Known:
+def read_output(scope: Scope, path: str, name: str) -> KnownValue:
     if not name:
         scope.report(path, "graph.name", "An output has no name.", "Give it the name of a value.")
     elif name not in scope.values and scope.find(name):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto, NodeProto
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._model.scope import Scope
 from verify._protos import as_text, subgraphs
 
@@ -15,7 +15,7 @@ warning("graph.node_name", [], "No two nodes of a graph have the same name.")
 
 
 def node_paths(scope: Scope, nodes: Sequence[NodeProto]) -> list[str]:
-    """A node goes by its name if that is its own, else by its position too, as in `Conv#3(y)`."""
+    """Each node's label in findings: its name if that is unique, else with its position too, as in `Conv#3(y)`."""
     counts = Counter(node.name for node in nodes)
     paths = []
     for index, node in enumerate(nodes):
@@ -32,8 +32,8 @@ def node_paths(scope: Scope, nodes: Sequence[NodeProto]) -> list[str]:
     return paths
 
 
-def running_order(scope: Scope, nodes: Sequence[NodeProto], paths: Sequence[str]) -> list[int]:
-    """The nodes' positions, each after those that it reads, so that a wrong order hides no other fault."""
+def topological_order(scope: Scope, nodes: Sequence[NodeProto], paths: Sequence[str]) -> list[int]:
+    """The nodes' positions in topological order, so that a wrong order hides no other fault."""
     makers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in node.output:

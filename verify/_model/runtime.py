@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from attrs import frozen
 
 from verify import _patterns as patterns
-from verify._constraints import warning
-from verify._model.scope import Known, Scope
+from verify._catalogue import warning
+from verify._model.scope import KnownValue, Scope
 
 _FIX = "Write the model again with `onnxwright simplify`, which gives it an equal form."
 
@@ -14,7 +14,7 @@ _FIX = "Write the model again with `onnxwright simplify`, which gives it an equa
 @frozen
 class _Fault:
     rule: str
-    applies: Callable[[patterns.Result], object]
+    applies: Callable[[patterns.PatternValue], object]
     problem: str
     since: int
 
@@ -23,14 +23,19 @@ _FAULTS: dict[str, list[_Fault]] = {}
 
 
 def _fault(
-    name: str, ops: Iterable[str], applies: Callable[[patterns.Result], object], must: str, problem: str, since: int = 7
+    name: str,
+    ops: Iterable[str],
+    applies: Callable[[patterns.PatternValue], object],
+    must: str,
+    problem: str,
+    since: int = 7,
 ) -> None:
     warning(f"runtime.{name}", ops, must, since)
     for op in ops:
         _FAULTS.setdefault(op, []).append(_Fault(f"runtime.{name}", applies, problem, since))
 
 
-def check_patterns(scope: Scope, path: str, result: Known) -> None:
+def check_patterns(scope: Scope, path: str, result: KnownValue) -> None:
     """Warns of each pattern that ends in the node that makes `result`."""
     for fault in _FAULTS.get(result.op, ()):
         if scope.opsets[""] >= fault.since and fault.applies(result):

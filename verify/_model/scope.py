@@ -1,4 +1,4 @@
-"""What the walk knows at one place in a model, and what it has found there."""
+"""The state of the walk at one place in a model: the values in scope, and the findings so far."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx
 from attrs import Factory, define, evolve, field, frozen
 from onnx import AttributeProto, FunctionProto, NodeProto
 
-from verify._constraints import CONSTRAINTS
+from verify._catalogue import RULES
 from verify._files import ModelFile
 from verify._findings import Finding
 from verify._protos import as_text
@@ -19,18 +19,18 @@ FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
 
 
 @frozen(eq=False)
-class Known:
-    """A value. Its `type` is None after a faulty or a custom node, and for a map."""
+class KnownValue:
+    """What is known of a value. Its `type` is None after a faulty or a custom node, and for a map."""
 
     type: Type | None = None
     literal: bool = False  # written in the model, not computed
     omitted: bool = False  # an optional input that the node, or the call of its function, leaves out
     # Which of "dtype" and "shape" were declared wrongly upstream, so that later declarations may be stale too.
-    doubts: frozenset[str] = frozenset()
+    misdeclared: frozenset[str] = frozenset()
     # The sound standard node that makes it, if there is one.
     op: str = ""
     attrs: Mapping[str, Any] = Factory(dict)
-    inputs: Sequence[Known | None] = field(default=(), repr=False)
+    inputs: Sequence[KnownValue | None] = field(default=(), repr=False)
     may_be_output: bool = False
     key: Hashable = Factory(object)  # the same for all that is known of one value
 
@@ -39,19 +39,19 @@ class Known:
         return self.literal
 
 
-UNKNOWN, OMITTED = Known(), Known(omitted=True)
+UNKNOWN, OMITTED = KnownValue(), KnownValue(omitted=True)
 
 
 @frozen
 class Note:
     finding: Finding
-    key: Hashable  # notes with one key are echoes of the first
+    key: Hashable  # notes with one key are duplicates of the first
     certain: bool = True  # false if it may never be reached, or only contradicts a declaration
 
 
 @define
 class Run:
-    """What holds for the whole of one check."""
+    """The settings and tables of one call of `verify.check`."""
 
     file: ModelFile
     ir_version: int = onnx.IR_VERSION
@@ -71,8 +71,8 @@ class Scope:
     opsets: Mapping[str, int]
     prefix: str = ""
     notes: list[Note] = Factory(list)
-    values: dict[str, Known] = Factory(dict)
-    coming: Set[str] = frozenset()  # all that its nodes make
+    values: dict[str, KnownValue] = Factory(dict)
+    node_outputs: Set[str] = frozenset()  # the names of all outputs of its nodes, whether walked yet or not
     parent: Scope | None = None
 
     function: FunctionProto | None = None
@@ -85,7 +85,7 @@ class Scope:
 
     @classmethod
     def alone(cls, opset: int) -> Scope:
-        """The place of a node that is in no model yet."""
+        """The scope of a node that is in no model yet."""
         return cls(Run(ModelFile(onnx.ModelProto(), None)), {"": opset})
 
     def inner(self, prefix: str, *, loop: bool) -> Scope:
@@ -100,7 +100,7 @@ class Scope:
             loops=self.loops + loop,
         )
 
-    def find(self, name: str) -> Known | None:
+    def find(self, name: str) -> KnownValue | None:
         scope: Scope | None = self
         while scope:
             if name in scope.values:
@@ -108,22 +108,22 @@ class Scope:
             scope = scope.parent
         return None
 
-    def is_coming(self, name: str) -> bool:
-        return name in self.coming or (self.parent is not None and self.parent.is_coming(name))
+    def is_node_output(self, name: str) -> bool:
+        return name in self.node_outputs or (self.parent is not None and self.parent.is_node_output(name))
 
     def place(self, kind: str, name: str) -> str:
         return f"{self.prefix}{kind} {as_text(name)}"
 
     def report(self, path: str, rule: str, problem: str, fix: str, *, once: Hashable = None) -> None:
         """`once` names the cause, where one cause would show at many places."""
-        self.add(Finding(CONSTRAINTS[rule].severity, rule, path, f"{problem}\n{fix}"), once=once)
+        self.add(Finding(RULES[rule].severity, rule, path, f"{problem}\n{fix}"), once=once)
 
     def add(self, finding: Finding, *, once: Hashable = None) -> None:
         cause = (finding.node[self.caller_length :], finding.message) if once is None else once
         self.notes.append(Note(finding, (finding.rule, cause), certain="declared" not in finding.rule))
 
 
-def without_echoes(notes: Iterable[Note]) -> list[Finding]:
+def without_duplicates(notes: Iterable[Note]) -> list[Finding]:
     first: dict[Hashable, Finding] = {}
     for note in notes:
         first.setdefault(note.key, note.finding)

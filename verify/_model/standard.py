@@ -10,13 +10,13 @@ from attrs import evolve
 from onnx import AttributeProto, NodeProto, helper
 
 from verify._attributes import read_attributes
-from verify._constraints import error
+from verify._catalogue import error
 from verify._findings import ModelFileError, VerifyError
 from verify._model.declared import sparse_type, stored_type
-from verify._model.scope import Known, Scope
+from verify._model.scope import KnownValue, Scope
 from verify._outputs import output_types, require_schema
 from verify._protos import as_text
-from verify._rules.control import CONTROL_RULES, control_types
+from verify._rules.control import CONTROL_CHECKS, control_types
 from verify._rules.control.common import Bodies, Types
 from verify._signature import check_arity, check_dtypes, output_dtype
 from verify._site import Site
@@ -31,7 +31,7 @@ _LIKELY_KINDS = ["tensor(float)", "tensor(int64)", "tensor(uint8)", "tensor(int8
 
 
 class StandardNode:
-    def __init__(self, scope: Scope, path: str, node: NodeProto, inputs: Sequence[Known]) -> None:
+    def __init__(self, scope: Scope, path: str, node: NodeProto, inputs: Sequence[KnownValue]) -> None:
         self._scope, self._node, self._inputs = scope, node, inputs
         self._constant: Types = []
         opset = scope.opsets[""]
@@ -55,7 +55,7 @@ class StandardNode:
             port = site.schema.output(index)
             if not name and not port.optional and not port.variadic:
                 site.fail("op.output_count", f"{site.op} needs the output {port.name}.", "Give it a name.")
-        if site.op in CONTROL_RULES:
+        if site.op in CONTROL_CHECKS:
             site.inputs = [a if a == b else None for a, b in zip(trials[0].inputs, trials[-1].inputs, strict=True)]
             return control_types(site, bodies)
         if self._unknown:

@@ -1,4 +1,4 @@
-"""What a device lacks that has only the standard ops, up to some opset."""
+"""Checks a model against a target device that has only the standard ops, up to some opset."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,12 @@ from attrs import evolve
 from onnx import NodeProto
 
 from verify._attributes import read_attributes
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._findings import VerifyError
 from verify._model.scope import Scope, domain_of
 from verify._model.standard import StandardNode, agreed_types
 from verify._protos import as_text
-from verify._rules.control import CONTROL_RULES
+from verify._rules.control import CONTROL_CHECKS
 from verify._schemas import Schema, find_schema
 from verify._signature import check_arity, check_dtypes, check_output
 from verify._site import Site
@@ -70,7 +70,7 @@ def _verify_again(node: StandardNode, site: Site, outputs: Sequence[Type | None]
     trials = node.trials(site)
     check_arity(trials[0])
     read_attributes(site, site.attrs)
-    if site.op not in CONTROL_RULES:
+    if site.op not in CONTROL_CHECKS:
         agreed_types(site, trials)
         return
     check_dtypes(site)

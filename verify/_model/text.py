@@ -5,13 +5,13 @@ from typing import Any
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
-from verify._constraints import error
+from verify._catalogue import error
 from verify._model.functions import call_key
 from verify._model.scope import Scope, domain_of
 
 error("model.text", [], "Each name, doc string, string attribute and element of a string tensor is UTF-8 text.")
 
-_MOST_REPORTED = 20
+_MAX_REPORTED = 20
 _ATTRIBUTE_STRINGS = {AttributeProto.DESCRIPTOR.fields_by_name[name] for name in ("s", "strings")}
 _TENSOR_STRINGS = TensorProto.DESCRIPTOR.fields_by_name["string_data"]
 
@@ -21,7 +21,7 @@ def check_text(scope: Scope, model: ModelProto) -> None:
     named = "".join(note.finding.message for note in scope.notes if note.finding.rule == "graph.name")
     seen: set[bytes] = set()
     for place, text in _faulty_strings(scope, model):
-        if text not in seen and len(seen) < _MOST_REPORTED:
+        if text not in seen and len(seen) < _MAX_REPORTED:
             seen.add(text)
             if repr(text) not in named:
                 problem = f"{place:.200} is {text!r:.80}, which is not UTF-8."

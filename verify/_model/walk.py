@@ -8,13 +8,13 @@ from typing import Any
 from attrs import evolve
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._findings import ModelFileError, VerifyError
 from verify._model import functions, names, target
 from verify._model.declared import bounded, reconcile
-from verify._model.order import node_paths, running_order
+from verify._model.order import node_paths, topological_order
 from verify._model.runtime import check_patterns
-from verify._model.scope import OMITTED, UNKNOWN, Known, Note, Scope, domain_of
+from verify._model.scope import OMITTED, UNKNOWN, KnownValue, Note, Scope, domain_of
 from verify._model.standard import StandardNode
 from verify._patterns import CALL
 from verify._protos import as_text
@@ -22,25 +22,25 @@ from verify._rules.control.common import Types
 from verify._schemas import NEWEST_OPSET
 from verify._types import Type
 
-MOST_NESTING = 31  # protobuf reads no deeper subgraph
-MOST_DEPTH = 64
+MAX_NESTING = 31  # protobuf reads no deeper subgraph
+MAX_DEPTH = 64
 
 _Attributes = Mapping[str, Any] | None
 
-error("graph.nesting", [], f"Subgraphs nest at most {MOST_NESTING} deep.")
+error("graph.nesting", [], f"Subgraphs nest at most {MAX_NESTING} deep.")
 error("model.import", [], "The model, or the function, imports the domain of each of its nodes.")
 warning("op.experimental", [], "The op is not one of the experimental ones that ONNX 1.5 removed.")
 warning("if.unreached", ["If", "Loop"], "A subgraph that the model's sizes never reach fits those sizes too.")
 
 _EXPERIMENTAL = {"ATen", "Affine", "ConstantFill", "Crop", "DynamicSlice", "GRUUnit", "GivenTensorFill"}
 _EXPERIMENTAL |= {"ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"}
-# The rules that no size can break or mend.
+# The rules whose outcome does not depend on sizes.
 _STRUCTURAL = re.compile(
     r"(model|function|target)\.|graph\.(?!declared_shape)|subgraph\.(in|out)puts|if\.dtypes|op\.(?!infer|negative|size)"
 )
 
 
-def walk_graph(scope: Scope, graph: GraphProto, inputs: Sequence[Known]) -> Types:
+def walk_graph(scope: Scope, graph: GraphProto, inputs: Sequence[KnownValue]) -> Types:
     """Checks a graph whose inputs are `inputs`, and gives the types of its outputs."""
     names.define_inputs(scope, graph, inputs)
     _walk_nodes(scope, graph.node, {info.name: info for info in graph.value_info}, {y.name for y in graph.output})
@@ -55,7 +55,7 @@ def walk_function(
     caller: Scope,
     prefix: str,
     function: FunctionProto,
-    inputs: Sequence[Known],
+    inputs: Sequence[KnownValue],
     arguments: Mapping[str, AttributeProto] | None,
 ) -> Types:
     key = functions.function_key(function)
@@ -82,7 +82,9 @@ def walk_function(
 class Subgraphs:
     """The subgraphs of one node, with the findings of their walks."""
 
-    def __init__(self, scope: Scope, path: str, graphs: Mapping[str, GraphProto], inputs: Sequence[Known] = ()) -> None:
+    def __init__(
+        self, scope: Scope, path: str, graphs: Mapping[str, GraphProto], inputs: Sequence[KnownValue] = ()
+    ) -> None:
         self._scope, self._path, self._graphs, self._inputs = scope, path, graphs, inputs
         self._first: dict[str, list[Note]] = {}
         self._notes: dict[str, list[Note]] = {}
@@ -103,16 +105,16 @@ class Subgraphs:
         graph, path = self._graphs[name], f"{self._path}/{name}"
         scope = self._scope.inner(f"{path}/", loop=loop)
         types: Types = [None] * len(graph.output)
-        if scope.nesting > MOST_NESTING:
-            problem = f"Subgraphs nest more than {MOST_NESTING} deep, so protobuf cannot read the model."
+        if scope.nesting > MAX_NESTING:
+            problem = f"Subgraphs nest more than {MAX_NESTING} deep, so protobuf cannot read the model."
             scope.report(path, "graph.nesting", problem, "Flatten them.", once=True)
         elif _within_depth(scope, path):
-            doubts = _doubts(self._inputs)
-            types = walk_graph(scope, graph, [Known(type_, doubts=doubts) for type_ in inputs])
+            misdeclared = _misdeclared(self._inputs)
+            types = walk_graph(scope, graph, [KnownValue(type_, misdeclared=misdeclared) for type_ in inputs])
         notes = scope.notes if reached else _unreached(scope)
         if name.endswith("_branch") and self.computed(0) is None:
             notes = [evolve(note, certain=False) for note in notes]
-        # What is certain on a loop's first trip stands, though the wider types of later trips hide it.
+        # What is certain on a loop's first iteration stands, though the wider types of later iterations hide it.
         first = self._first.setdefault(name, [note for note in notes if note.certain])
         places = {(note.finding.node, note.finding.rule) for note in first}
         later = [note for note in notes if (note.finding.node, note.finding.rule) not in places]
@@ -120,7 +122,7 @@ class Subgraphs:
         return types
 
     def finish(self) -> list[Note]:
-        """All findings, with those of the subgraphs that no rule has walked."""
+        """All findings, with those of the subgraphs that no check has walked."""
         for name, graph in self._graphs.items():
             if name not in self._notes:
                 self.walk(name, [None] * len(graph.input), loop=bool(graph.input))
@@ -148,15 +150,15 @@ def _walk_nodes(
 ) -> None:
     nodes = list(protos)
     paths = node_paths(scope, nodes)
-    scope.coming = {name for node in nodes for name in node.output}
-    for index in running_order(scope, nodes, paths):
+    scope.node_outputs = {name for node in nodes for name in node.output}
+    for index in topological_order(scope, nodes, paths):
         node, path = nodes[index], paths[index]
         inputs = [names.read(scope, path, name) for name in node.input]
-        (types, attrs), doubts = _node_types(scope, path, node, inputs), _doubts(inputs)
+        (types, attrs), misdeclared = _node_types(scope, path, node, inputs), _misdeclared(inputs)
         literal = node.op_type == "Constant" and not any(a.ref_attr_name for a in node.attribute)
         for name, type_ in zip_longest(node.output, types[: len(node.output)]):
             if name:
-                known = Known(bounded(type_), literal, doubts=doubts, may_be_output=name in outputs)
+                known = KnownValue(bounded(type_), literal, misdeclared=misdeclared, may_be_output=name in outputs)
                 if attrs is not None and name == node.output[0] and node.op_type != "Constant":
                     operands = [None if x.omitted else x for x in inputs]
                     known = evolve(known, op=node.op_type, attrs=attrs, inputs=operands)
@@ -167,7 +169,7 @@ def _walk_nodes(
                 names.define_result(scope, path, name, known)
 
 
-def _node_types(scope: Scope, path: str, node: NodeProto, inputs: Sequence[Known]) -> tuple[Types, _Attributes]:
+def _node_types(scope: Scope, path: str, node: NodeProto, inputs: Sequence[KnownValue]) -> tuple[Types, _Attributes]:
     """The types of the outputs, and the attributes of a sound standard node."""
     graphs = {as_text(a.name): a.g for a in node.attribute if a.HasField("g")}
     graphs |= {f"{as_text(a.name)}[{i}]": g for a in node.attribute for i, g in enumerate(a.graphs)}
@@ -201,7 +203,7 @@ def _standard_types(
     scope: Scope,
     path: str,
     proto: NodeProto,
-    inputs: Sequence[Known],
+    inputs: Sequence[KnownValue],
     attributes: Sequence[tuple[str, AttributeProto]] | None,
     subgraphs: Subgraphs,
 ) -> tuple[Types, _Attributes]:
@@ -222,7 +224,7 @@ def _standard_types(
         return node.dtypes() if node else [], None
     except ModelFileError:
         raise
-    except Exception as fault:  # a bug in one rule must not cost the findings of all other nodes
+    except Exception as fault:  # a bug in one check must not cost the findings of all other nodes
         problem = f"The check of this node broke down: {fault!r:.200}."
         scope.report(path, "model.unchecked", problem, "This is a bug in onnxwright. Please report it.")
         return [], None
@@ -230,11 +232,11 @@ def _standard_types(
 
 
 def _within_depth(scope: Scope, path: str) -> bool:
-    if scope.depth >= MOST_DEPTH:
-        problem = f"Calls and subgraphs nest more than {MOST_DEPTH} deep."
+    if scope.depth >= MAX_DEPTH:
+        problem = f"Calls and subgraphs nest more than {MAX_DEPTH} deep."
         scope.report(path, "model.unchecked", problem, "Types are not followed further in.", once="depth")
-    return scope.depth < MOST_DEPTH
+    return scope.depth < MAX_DEPTH
 
 
-def _doubts(inputs: Sequence[Known]) -> frozenset[str]:
-    return frozenset().union(*[known.doubts for known in inputs])
+def _misdeclared(inputs: Sequence[KnownValue]) -> frozenset[str]:
+    return frozenset().union(*[known.misdeclared for known in inputs])

@@ -1,19 +1,19 @@
 """Attention and RotaryEmbedding, whose inputs have their heads on an axis or packed into the last one."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
+    check_broadcasts_to,
     check_choice,
     check_positive,
     check_rank,
     check_shape,
-    check_stretches,
     check_within,
     described,
-    modest,
     read_shape,
     same_shape,
+    trackable_shape,
 )
 from verify._rules.settings import check_dtype_attribute
 from verify._site import Site
@@ -87,7 +87,7 @@ def _attention(site: Site) -> Shapes:
     _check_mask(site, scores)
     y = {3: (q[0], q[2], q[1] * v[3]), 4: (*q[:3], v[3])}.get(max(ranks, default=0))
     shapes = [y, (*k[:2], total, k[3]), (*v[:2], total, v[3]), scores]
-    return [shape and modest(shape) for shape in shapes[: site.outputs]]
+    return [shape and trackable_shape(shape) for shape in shapes[: site.outputs]]
 
 
 def _check_settings(site: Site) -> None:
@@ -141,7 +141,7 @@ def _check_mask(site: Site, scores: Shape) -> None:
         site.warn("attention.runtime", problem, "Expand attn_mask to a row for each query, and a column for each key.")
     if mask and site.opset >= 24 and isinstance(mask[-1], int) and isinstance(keys, int) and mask[-1] < keys:
         scores = (*scores[:3], mask[-1])
-    check_stretches(site, "attention.mask", 3, scores, "the scores")
+    check_broadcasts_to(site, "attention.mask", 3, scores, "the scores")
 
 
 error(
@@ -170,4 +170,4 @@ def _rotary(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, ShapeRule] = {"Attention": _attention, "RotaryEmbedding": _rotary}
+CHECKS: dict[str, OpCheck] = {"Attention": _attention, "RotaryEmbedding": _rotary}

@@ -1,13 +1,13 @@
 """Elementwise ops with several operands."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     broadcast_shapes,
+    check_broadcasts_to,
     check_choice,
     check_shape,
-    check_stretches,
     described,
     read_scalar,
     same_shape,
@@ -128,7 +128,7 @@ error("prelu.slope", ["PRelu"], "`slope` broadcasts to `X` without widening it."
 
 def _prelu(site: Site) -> Shapes:
     if site.opset >= 7:
-        check_stretches(site, "prelu.slope", 1, site.shape(0), "X")
+        check_broadcasts_to(site, "prelu.slope", 1, site.shape(0), "X")
     return same_shape(site)
 
 
@@ -151,7 +151,7 @@ def _gated(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, ShapeRule] = {
+CHECKS: dict[str, OpCheck] = {
     **dict.fromkeys(_BINARY, _binary),
     **dict.fromkeys(_VARIADIC, _variadic),
     **dict.fromkeys(_LATER, _broadcast),

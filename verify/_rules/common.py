@@ -1,4 +1,4 @@
-"""What the rules of several families share."""
+"""Helpers that the checks of several families share. Each reports under the `rule` that it is given."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import zip_longest
@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 from verify._bounds import is_trackable, joint_size
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, unknown, unknowns
-from verify._types import MOST_CONTENTS
+from verify._types import MAX_CONTENTS
 
 Shapes: TypeAlias = Sequence[Shape | None] | None
-# A rule checks a node and gives its output shapes, or None to leave them to onnx's inference.
-ShapeRule: TypeAlias = Callable[[Site], Shapes]
+# Checks a node against its op's rules, and gives its output shapes, or None to leave them to onnx's inference.
+OpCheck: TypeAlias = Callable[[Site], Shapes]
 
 
 def check_choice(site: Site, rule: str, name: str, choices: Sequence[object]) -> None:
@@ -74,7 +74,7 @@ def check_shape(site: Site, rule: str, index: int, expected: Sequence[Size], rea
         )
 
 
-def check_stretches(site: Site, rule: str, index: int, target: Shape | None, whose: str) -> None:
+def check_broadcasts_to(site: Site, rule: str, index: int, target: Shape | None, whose: str) -> None:
     """Refuses an input that does not broadcast to `target`, or would widen it."""
     shape = site.shape(index)
     if shape is None or target is None:
@@ -109,12 +109,12 @@ def read_scalar(site: Site, rule: str, index: int) -> Any:
     return (site.contents(index) or (None,))[0]
 
 
-def surest(*sizes: Size) -> Size:
+def most_specific(*sizes: Size) -> Size:
     """Of sizes that the op demands to be equal, a number if there is one."""
     return next((size for size in sizes if isinstance(size, int)), sizes[0])
 
 
-def modest(shape: Sequence[Size]) -> Shape:
+def trackable_shape(shape: Sequence[Size]) -> Shape:
     """A computed shape, without the symbolic sizes that are too involved to follow."""
     return tuple(size if isinstance(size, int) or is_trackable(size) else unknown() for size in shape)
 
@@ -124,18 +124,18 @@ def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
 
 
 def same_shape(site: Site) -> Shapes:
-    """The rule of an op whose outputs have the shape of its first input."""
+    """The check of an op whose outputs have the shape of its first input."""
     return [site.shape(0)] * site.outputs
 
 
 def read_vector(site: Site, rule: str, index: int) -> tuple[Any, ...] | None:
-    """The elements of an input with one axis: None for each unknown one, or in all if its length is."""
+    """The elements of an input with one axis: None for each unknown one, or just None if its length is unknown."""
     shape, name = site.shape(index), site.name(index)
     if shape is not None and len(shape) != 1:
         site.fail(rule, f"{name} has the shape {list(shape)}.", f"Give {name} one axis.")
     if (contents := site.contents(index)) is not None:
         return contents
-    return (None,) * shape[0] if shape and isinstance(shape[0], int) and shape[0] <= MOST_CONTENTS else None
+    return (None,) * shape[0] if shape and isinstance(shape[0], int) and shape[0] <= MAX_CONTENTS else None
 
 
 def check_kernel_exists(site: Site, rule: str, dtypes: Collection[str], since: int = 1) -> None:

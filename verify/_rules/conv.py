@@ -1,7 +1,7 @@
 """Conv, DeformConv, and the weights of every convolution. Versions differ only in dtypes and in wording."""
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_kernel_exists
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_kernel_exists
 from verify._rules.window import CONVS, check_data_rank, check_list, check_windows, count_windows, spatial_rank
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, product, shapes_differ, unknowns
@@ -132,4 +132,4 @@ def _deform_conv(site: Site) -> Shapes:
     return [y]
 
 
-RULES: dict[str, ShapeRule] = {"Conv": _conv, "DeformConv": _deform_conv}
+CHECKS: dict[str, OpCheck] = {"Conv": _conv, "DeformConv": _deform_conv}

@@ -1,7 +1,7 @@
 """ConvInteger and QLinearConv: a Conv, with scales and zero points."""
 
-from verify._constraints import error
-from verify._rules.common import ShapeRule, Shapes
+from verify._catalogue import error
+from verify._rules.common import OpCheck, Shapes
 from verify._rules.conv import convolve
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, product, unknown
@@ -57,4 +57,4 @@ def _count_per_filter(site: Site, index: int, y: Shape | None) -> Size:
     return count
 
 
-RULES: dict[str, ShapeRule] = {"ConvInteger": _conv_integer, "QLinearConv": _q_linear_conv}
+CHECKS: dict[str, OpCheck] = {"ConvInteger": _conv_integer, "QLinearConv": _q_linear_conv}

@@ -1,7 +1,7 @@
 """ConvTranspose. Its size comes from `output_shape`, else from SAME padding, else from the pads."""
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_kernel_exists
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_kernel_exists
 from verify._rules.conv import check_bias, check_group_divides, read_operands
 from verify._rules.window import check_cropped, check_list
 from verify._site import Site
@@ -101,4 +101,4 @@ def _same_size(site: Site, axis: int, window: Window, count: Size, extra: int) -
     return size
 
 
-RULES: dict[str, ShapeRule] = {"ConvTranspose": _conv_transpose}
+CHECKS: dict[str, OpCheck] = {"ConvTranspose": _conv_transpose}

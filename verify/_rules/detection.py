@@ -1,7 +1,7 @@
 """NonMaxSuppression."""
 
-from verify._constraints import error
-from verify._rules.common import ShapeRule, Shapes, check_choice, check_shape, described, read_shape
+from verify._catalogue import error
+from verify._rules.common import OpCheck, Shapes, check_choice, check_shape, described, read_shape
 from verify._site import Site
 from verify._sizes import unknown
 
@@ -23,4 +23,4 @@ def _non_max_suppression(site: Site) -> Shapes:
     return [(unknown(), 3)]
 
 
-RULES: dict[str, ShapeRule] = {"NonMaxSuppression": _non_max_suppression}
+CHECKS: dict[str, OpCheck] = {"NonMaxSuppression": _non_max_suppression}

@@ -5,8 +5,8 @@ from collections import Counter
 from typing import NoReturn
 
 from verify._bounds import joint_size
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, broadcast_shapes, described
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, broadcast_shapes, described
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, unknown
 
@@ -106,4 +106,4 @@ def _fail(site: Site, rule: str, problem: str, fix: str) -> NoReturn:
     site.fail(rule, f"In equation {site.attr('equation')!r:.80}, {problem}.", fix)
 
 
-RULES: dict[str, ShapeRule] = {"Einsum": _einsum}
+CHECKS: dict[str, OpCheck] = {"Einsum": _einsum}

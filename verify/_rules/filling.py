@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from verify._bounds import clamped
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     broadcast_shapes,
     check_axes,
     check_positive,
     check_shape,
     described,
-    modest,
     read_scalar,
     read_shape,
+    trackable_shape,
 )
 from verify._rules.settings import as_sizes, check_dtype_attribute, read_sizes
 from verify._site import Site
@@ -44,7 +44,7 @@ def _tile(site: Site) -> Shapes:
     if len(data) != len(repeats):
         problem = f"repeats has {len(repeats)} values, but input {list(data)} has rank {len(data)}."
         site.fail("tile.repeats", problem, "Give one count for each axis.")
-    return [modest([size * count for size, count in zip(data, repeats, strict=True)])]
+    return [trackable_shape([size * count for size, count in zip(data, repeats, strict=True)])]
 
 
 error("fill.value", ["ConstantOfShape"], "`value` has one element.", since=9)
@@ -79,9 +79,9 @@ def _range(site: Site) -> Shapes:
     if start is None or limit is None or not isinstance(delta, int | float):
         return [unknowns(1)]
     if isinstance(delta, float):
-        return [modest([_float_count(start, limit, delta)])]
+        return [trackable_shape([_float_count(start, limit, delta)])]
     span = clamped(start - limit if delta < 0 else limit if start == 0 else limit - start)
-    return [modest([span if abs(delta) == 1 else (span + abs(delta) - 1) // abs(delta)])]
+    return [trackable_shape([span if abs(delta) == 1 else (span + abs(delta) - 1) // abs(delta)])]
 
 
 def _read_bound(site: Site, index: int) -> Any:
@@ -128,7 +128,7 @@ def _one_hot(site: Site) -> Shapes:
     if indices is None:
         return [None]
     (axis,) = check_axes(site, "onehot.axis", "axis", [site.attr("axis")], len(indices) + 1)
-    return [modest((*indices[:axis], unknown() if depth is None else depth, *indices[axis:]))]
+    return [trackable_shape((*indices[:axis], unknown() if depth is None else depth, *indices[axis:]))]
 
 
 error("eyelike.rank", ["EyeLike"], "`input` is a matrix.", since=9)
@@ -149,7 +149,7 @@ def _multinomial(site: Site) -> Shapes:
     return [(batch, site.attr("sample_size"))]
 
 
-RULES: dict[str, ShapeRule] = {
+CHECKS: dict[str, OpCheck] = {
     "Expand": _expand,
     "Tile": _tile,
     "ConstantOfShape": _constant_of_shape,

@@ -5,9 +5,9 @@ from itertools import cycle
 
 import numpy as np
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     check_axis,
     check_rank,
@@ -192,7 +192,7 @@ def _non_zero(site: Site) -> Shapes:
     return [(len(data) if data else unknown(), unknown())]
 
 
-RULES: dict[str, ShapeRule] = {
+CHECKS: dict[str, OpCheck] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": lambda site: [_addressed(site)],

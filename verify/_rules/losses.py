@@ -1,7 +1,7 @@
 """The two classification losses."""
 
-from verify._constraints import error
-from verify._rules.common import ShapeRule, Shapes, check_rank, check_shape, described, replaced
+from verify._catalogue import error
+from verify._rules.common import OpCheck, Shapes, check_rank, check_shape, described, replaced
 from verify._rules.settings import check_choices
 from verify._site import Site
 from verify._sizes import Size, unknown
@@ -33,4 +33,4 @@ def _check_labels(site: Site, classes: Size) -> None:
             site.fail("loss.labels", problem, f"Count classes from 0, or set ignore_index={label} to skip it.")
 
 
-RULES: dict[str, ShapeRule] = dict.fromkeys(_LOSSES, _loss)
+CHECKS: dict[str, OpCheck] = dict.fromkeys(_LOSSES, _loss)

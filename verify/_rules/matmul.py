@@ -1,12 +1,12 @@
 """Matrix products, and other ops on matrices."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     broadcast_shapes,
+    check_broadcasts_to,
     check_rank,
-    check_stretches,
     described,
     read_scalar,
     read_shape,
@@ -84,7 +84,7 @@ def _gemm(site: Site) -> Shapes:
     inner_b, columns = reversed(b) if site.attr("transB") else b
     _check_inner(site, 1, inner_a, inner_b, f"change transA={site.attr('transA')} or transB={site.attr('transB')}")
     result = (*rows, columns)
-    check_stretches(site, "gemm.bias", 2, result, "the product")
+    check_broadcasts_to(site, "gemm.bias", 2, result, "the product")
     if site.opset < 7 and not site.attr("broadcast") and shapes_differ(site.shape(2), result):
         problem = f"{described(site, 2)} must have the product's shape {list(result)}."
         site.fail("broadcast.unavailable", problem, "Set broadcast=1, or use opset 7 or later.")
@@ -111,4 +111,4 @@ def _trilu(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, ShapeRule] = {**dict.fromkeys(_SECOND_FACTOR, _matmul), "Gemm": _gemm, "Det": _det, "Trilu": _trilu}
+CHECKS: dict[str, OpCheck] = {**dict.fromkeys(_SECOND_FACTOR, _matmul), "Gemm": _gemm, "Det": _det, "Trilu": _trilu}

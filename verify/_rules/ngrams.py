@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_positive
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_positive
 from verify._rules.settings import check_choices
 from verify._site import Site
 
@@ -50,4 +50,4 @@ def _read_pool(site: Site) -> list[tuple[object, ...]]:
     return grams
 
 
-RULES: dict[str, ShapeRule] = {"TfIdfVectorizer": _tf_idf}
+CHECKS: dict[str, OpCheck] = {"TfIdfVectorizer": _tf_idf}

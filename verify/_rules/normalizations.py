@@ -1,16 +1,16 @@
 """The normalizations."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     check_axes,
     check_axis,
+    check_broadcasts_to,
     check_choice,
     check_positive,
     check_rank,
     check_shape,
-    check_stretches,
     described,
     same_shape,
 )
@@ -107,7 +107,7 @@ def _trailing(site: Site) -> Shapes:
     check_dtype_attribute(site)
     x, axis = site.shape(0), check_axis(site, "norm.axis")
     for index in (1, 2):
-        check_stretches(site, "norm.scale", index, x, "X")
+        check_broadcasts_to(site, "norm.scale", index, x, "X")
     if x and 0 in x[axis:]:
         problem = f"X {list(x)} has no elements from axis {axis} on, which onnxruntime refuses."
         site.warn("norm.runtime", problem, "Normalize axes with elements.")
@@ -148,7 +148,7 @@ def _lrn(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, ShapeRule] = {
+CHECKS: dict[str, OpCheck] = {
     _BATCH: _batch,
     _INSTANCE: _instance,
     _GROUP: _group,

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_axes, check_choice, check_kernel_exists, read_vector
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_axes, check_choice, check_kernel_exists, read_vector
 from verify._site import Site
 from verify._sizes import Size, differ, product, unknown, unknowns
 from verify._types import INT64
@@ -121,4 +121,4 @@ def _padded(site: Site, axis: int, size: Size, begin: Size, end: Size) -> Size:
     return result
 
 
-RULES: dict[str, ShapeRule] = {"Pad": _pad}
+CHECKS: dict[str, OpCheck] = {"Pad": _pad}

@@ -1,7 +1,7 @@
 """MaxPool, AveragePool, LpPool and their global forms. The schema says which attributes each version has."""
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_choice, check_kernel_exists
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_choice, check_kernel_exists
 from verify._rules.window import (
     GLOBAL_POOLS,
     POOLS,
@@ -16,7 +16,7 @@ from verify._sizes import Shape, Size, unknown, unknowns
 from verify._window import Window
 
 DROPS_LAST_WINDOW = 22
-_MOST_WINDOWS_TRIED = 1024
+_MAX_WINDOWS_TRIED = 1024
 _FIRST_IN_RUNTIME = {"AveragePool": 7, "LpPool": 2, "GlobalLpPool": 2}
 
 error("pool.storage_order", ["MaxPool"], "`storage_order` is 0 or 1.", since=8)
@@ -134,8 +134,8 @@ def _count(site: Site, axis: int, window: Window, size: Size) -> Size:
 
 
 def _has_empty_window(window: Window, size: int, count: int) -> bool:
-    starts = range(-window.begin, 0, window.stride)[: min(count, _MOST_WINDOWS_TRIED)]
+    starts = range(-window.begin, 0, window.stride)[: min(count, _MAX_WINDOWS_TRIED)]
     return any(start % window.dilation >= size for start in starts)
 
 
-RULES: dict[str, ShapeRule] = {**dict.fromkeys(POOLS, _pool), **dict.fromkeys(GLOBAL_POOLS, _global_pool)}
+CHECKS: dict[str, OpCheck] = {**dict.fromkeys(POOLS, _pool), **dict.fromkeys(GLOBAL_POOLS, _global_pool)}

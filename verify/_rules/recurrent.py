@@ -1,8 +1,8 @@
 """RNN, GRU and LSTM, and ReverseSequence, which also takes sequences of several lengths."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     check_choice,
     check_positive,
@@ -121,4 +121,4 @@ def _reverse_sequence(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, ShapeRule] = {**dict.fromkeys(_GATES, _recurrent), "ReverseSequence": _reverse_sequence}
+CHECKS: dict[str, OpCheck] = {**dict.fromkeys(_GATES, _recurrent), "ReverseSequence": _reverse_sequence}

@@ -1,8 +1,8 @@
 """Ops that work along axes: reductions, sorting, running totals and Softmax."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     check_axes,
     check_axis,
@@ -131,7 +131,7 @@ def _cumulative(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, ShapeRule] = {
+CHECKS: dict[str, OpCheck] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(_ARG, _arg_extreme),
     **dict.fromkeys(_SOFTMAXES, _softmax),

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_axes, described, modest, read_shape, read_vector
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_axes, described, read_shape, read_vector, trackable_shape
 from verify._rules.settings import check_choices, read_list, read_sizes
 from verify._site import Site
 from verify._sizes import Shape, Size, derived, unknown, unknowns
@@ -48,7 +48,7 @@ def _resize(site: Site) -> Shapes:
     else:
         new = _fitted(site, old, values)
     changed = dict(zip(axes, new, strict=True))
-    result = modest([changed.get(axis, size) for axis, size in enumerate(x)])
+    result = trackable_shape([changed.get(axis, size) for axis, size in enumerate(x)])
     scales = dict(zip(axes, values or (), strict=False)) if name == "scales" else {}
     _check_runtime(site, name, [scales.get(axis) or _ratio(size, result[axis]) for axis, size in enumerate(x)])
     return [result]
@@ -183,4 +183,4 @@ def _interpolates(cubic: bool, antialias: bool, scales: Sequence[float | None]) 
     return (rank == 4 or (rank == 5 and not cubic)) and kept[0] and kept[1]
 
 
-RULES: dict[str, ShapeRule] = dict.fromkeys(_OPS, _resize)
+CHECKS: dict[str, OpCheck] = dict.fromkeys(_OPS, _resize)

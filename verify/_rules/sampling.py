@@ -1,8 +1,8 @@
 """Ops that sample an image at given coordinates."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     check_positive,
     check_rank,
@@ -94,4 +94,4 @@ def _roi_align(site: Site) -> Shapes:
     return [(count, channels, site.attr("output_height"), site.attr("output_width"))]
 
 
-RULES: dict[str, ShapeRule] = {"GridSample": _grid_sample, "AffineGrid": _affine_grid, "RoiAlign": _roi_align}
+CHECKS: dict[str, OpCheck] = {"GridSample": _grid_sample, "AffineGrid": _affine_grid, "RoiAlign": _roi_align}

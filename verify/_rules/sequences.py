@@ -1,7 +1,7 @@
 """Sequences. A size with no name stands for one that may differ from element to element."""
 
-from verify._constraints import warning
-from verify._rules.common import ShapeRule, Shapes
+from verify._catalogue import warning
+from verify._rules.common import OpCheck, Shapes
 from verify._site import Site
 from verify._sizes import unknown
 
@@ -22,4 +22,4 @@ def _split(site: Site) -> Shapes:
     return [None]
 
 
-RULES: dict[str, ShapeRule] = {"SequenceAt": _element, "SplitToSequence": _split}
+CHECKS: dict[str, OpCheck] = {"SequenceAt": _element, "SplitToSequence": _split}

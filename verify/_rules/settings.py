@@ -5,8 +5,8 @@ from typing import Any
 
 from onnx import TensorProto
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, read_vector
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, read_vector
 from verify._schemas import NEWEST_OPSET
 from verify._site import Site
 from verify._sizes import Shape, unknown
@@ -155,7 +155,7 @@ def _settings_only(site: Site) -> Shapes:
     return None
 
 
-RULES: dict[str, ShapeRule] = dict.fromkeys(
+CHECKS: dict[str, OpCheck] = dict.fromkeys(
     [
         *("BitCast", "BlackmanWindow", "CausalConvWithState", "HammingWindow", "HannWindow", "ImageDecoder"),
         *("LinearAttention", "MelWeightMatrix", "SequenceEmpty"),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from verify._bounds import at_most
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_axes, check_positive, modest, read_shape
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_axes, check_positive, read_shape, trackable_shape
 from verify._rules.settings import check_choices, check_flags, is_given, read_list
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, product, unknown, unknowns
@@ -45,7 +45,7 @@ def _reshape(site: Site) -> Shapes:
             sizes[axis] = have // used
     if data is not None:
         _check_count(site, data, sizes, wanted)
-    return [modest(sizes)]
+    return [trackable_shape(sizes)]
 
 
 def _uncommon_factors(a: Sequence[Size], b: Sequence[Size]) -> tuple[Size, Size]:
@@ -89,7 +89,7 @@ def _flatten(site: Site) -> Shapes:
     if not lowest <= axis <= len(data):
         problem = f"axis is {axis}, but input {list(data)} has rank {len(data)}."
         site.fail("flatten.axis", problem, f"Choose from {lowest} to {len(data)}.")
-    return [modest((product(data[:axis]), product(data[axis:])))]
+    return [trackable_shape((product(data[:axis]), product(data[axis:])))]
 
 
 error("squeeze.axes", ["Squeeze"], "`axes` names axes of `data`. Before opset 11 none is negative.")
@@ -175,11 +175,13 @@ def _move_blocks(site: Site) -> Shapes:
         return size // divisor
 
     if site.op == "DepthToSpace":
-        return [modest((batch, divided(channels, "depth", block**2), height * block, width * block))]
-    return [modest((batch, channels * block**2, divided(height, "height", block), divided(width, "width", block)))]
+        return [trackable_shape((batch, divided(channels, "depth", block**2), height * block, width * block))]
+    return [
+        trackable_shape((batch, channels * block**2, divided(height, "height", block), divided(width, "width", block)))
+    ]
 
 
-RULES: dict[str, ShapeRule] = {
+CHECKS: dict[str, OpCheck] = {
     "Reshape": _reshape,
     "Transpose": _transpose,
     "Flatten": _flatten,

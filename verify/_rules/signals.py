@@ -1,7 +1,7 @@
 """Fourier transforms. onnx's inference gives their shapes."""
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, described
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, described
 from verify._site import Site
 from verify._sizes import differ
 
@@ -29,4 +29,4 @@ def _short_time(site: Site) -> Shapes:
     return _transform(site)
 
 
-RULES: dict[str, ShapeRule] = {"DFT": _transform, "STFT": _short_time}
+CHECKS: dict[str, OpCheck] = {"DFT": _transform, "STFT": _short_time}

@@ -1,8 +1,17 @@
 """Ops that join or cut tensors along an axis."""
 
 from verify._bounds import slice_length
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_axes, check_axis, described, modest, replaced, surest
+from verify._catalogue import error, warning
+from verify._rules.common import (
+    OpCheck,
+    Shapes,
+    check_axes,
+    check_axis,
+    described,
+    most_specific,
+    replaced,
+    trackable_shape,
+)
 from verify._rules.settings import as_sizes, is_given, read_list
 from verify._site import Site
 from verify._sizes import Shape, Size, differ, exact_quotient, unknown, unknowns
@@ -23,8 +32,8 @@ def _concat(site: Site) -> Shapes:
             first = replaced(result, axis, shapes[0][axis])
             problem = f"The inputs {list(first)} and {list(shape)} do not join along axis {axis}."
             site.fail("concat.shapes", problem, "Give them the same rank, and equal sizes on the other axes.")
-        result = replaced(tuple(map(surest, result, shape)), axis, result[axis] + shape[axis])
-    return [modest(result) if len(shapes) == len(site.inputs) else replaced(result, axis, unknown())]
+        result = replaced(tuple(map(most_specific, result, shape)), axis, result[axis] + shape[axis])
+    return [trackable_shape(result) if len(shapes) == len(site.inputs) else replaced(result, axis, unknown())]
 
 
 error("split.axis", ["Split"], "`axis` is an axis of `input`.")
@@ -122,7 +131,7 @@ def _slice(site: Site) -> Shapes:
             site.warn("slice.runtime", problem, f"End at {-(2**31)} to slice to the front.")
             end = None
         result[axis] = unknown() if None in (start, end, step) else slice_length(data[axis], start, end, step)
-    return [modest(result)]
+    return [trackable_shape(result)]
 
 
-RULES: dict[str, ShapeRule] = {"Concat": _concat, "Split": _split, "Slice": _slice}
+CHECKS: dict[str, OpCheck] = {"Concat": _concat, "Split": _split, "Slice": _slice}

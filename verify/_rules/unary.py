@@ -1,8 +1,8 @@
 """Ops that compute each element from one element of their first input."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import (
-    ShapeRule,
+    OpCheck,
     Shapes,
     check_axis,
     check_shape,
@@ -74,7 +74,7 @@ def _quantize(site: Site) -> Shapes:
     return same_shape(site)
 
 
-RULES: dict[str, ShapeRule] = {
+CHECKS: dict[str, OpCheck] = {
     **dict.fromkeys(_PLAIN, same_shape),
     **dict.fromkeys(_WITH_SETTINGS, _with_settings),
     **dict.fromkeys(_QUANTIZING, _quantize),

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from verify._constraints import error, warning
-from verify._rules.common import ShapeRule, Shapes, check_kernel_exists, read_vector
+from verify._catalogue import error, warning
+from verify._rules.common import OpCheck, Shapes, check_kernel_exists, read_vector
 from verify._rules.pool import check_pads, check_runtime
 from verify._rules.window import check_cropped, check_data_rank, check_list, check_windows, count_windows, spatial_rank
 from verify._site import Site
@@ -137,4 +137,4 @@ def _channels(site: Site, rows: Size, block: Shape) -> Size:
     return rows // taps
 
 
-RULES: dict[str, ShapeRule] = {"MaxUnpool": _max_unpool, "Col2Im": _col2im}
+CHECKS: dict[str, OpCheck] = {"MaxUnpool": _max_unpool, "Col2Im": _col2im}

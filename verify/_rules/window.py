@@ -1,6 +1,6 @@
 """The checks that all ops with a sliding window share."""
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.common import check_choice
 from verify._site import Site
 from verify._sizes import Shape, Size, unknown

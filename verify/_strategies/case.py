@@ -23,8 +23,16 @@ def _describe(inputs: tuple[Array | None, ...]) -> str:
 class NodeCase:
     """A node with an array for each input: `b.emit(case.op, case.inputs, case.attrs, case.outputs)`.
 
-    `rule` is the rule that it breaks, or None. `to_model` and `emit` make the int64 inputs, such as
-    pads, constants. The others are fed under their ONNX names.
+    `to_model` and `emit` turn the int64 inputs, such as pads, into constants. The others are fed under their ONNX
+    names.
+
+    Attributes:
+        op: The name of the op, such as "Conv".
+        opset: The opset that the node is written for.
+        inputs: An array for each input, or None for an omitted one.
+        attrs: The attributes by name.
+        outputs: The number of outputs.
+        rule: The identifier of the rule that the node breaks, or None if it is valid.
     """
 
     op: str
@@ -36,6 +44,7 @@ class NodeCase:
 
     @property
     def feeds(self) -> dict[str, Array]:
+        """The arrays to run the node with, by their ONNX names: all inputs but the int64 ones."""
         return {name: array for name, array in self._named() if array is not None and array.dtype != INT64}
 
     def to_model(self, *, symbolic: bool = False) -> onnx.ModelProto:
@@ -76,7 +85,7 @@ class NodeCase:
         return (("" if a is None else schema.input(index).name, a) for index, a in enumerate(self.inputs))
 
     def _output_infos(self, schema: Schema) -> list[onnx.ValueInfoProto]:
-        """onnx.checker demands a dtype and a rank. The sizes are left for the code under test to find."""
+        """The outputs, with the dtype and rank that onnx.checker demands. The code under test must find the sizes."""
         arrays = [array for array in self.inputs if array is not None]
         rank = 2 + arrays[1].size if self.op == "Col2Im" else arrays[0].ndim
         dtypes = [np.dtype("int32") if self.op == "ConvInteger" else arrays[0].dtype, INT64][: self.outputs]

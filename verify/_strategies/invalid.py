@@ -7,7 +7,7 @@ import numpy as np
 from attrs import define
 from hypothesis import strategies as st
 
-from verify._constraints import CONSTRAINTS
+from verify._catalogue import RULES
 from verify._rules.window import POOLS
 from verify._schemas import Schema
 from verify._strategies.case import NodeCase, schema_of
@@ -77,8 +77,8 @@ _Breaker: TypeAlias = Callable[[_Draft], None]
 def rules_for(op: str, opset: int) -> list[str]:
     """The rules that a node of this version can be made to break."""
     known = schema_of(op, opset).attributes
-    constraints = [CONSTRAINTS[rule] for rule in BREAKERS if rule != "window.dilations" or "dilations" in known]
-    return [c.rule for c in constraints if op in c.ops and c.since <= opset <= (c.until or opset)]
+    rules = [RULES[name] for name in BREAKERS if name != "window.dilations" or "dilations" in known]
+    return [rule.name for rule in rules if op in rule.ops and rule.since <= opset <= (rule.until or opset)]
 
 
 def draw_invalid(draw: st.DrawFn, op: str, opset: int, rule: str) -> NodeCase:
@@ -92,7 +92,7 @@ def draw_invalid(draw: st.DrawFn, op: str, opset: int, rule: str) -> NodeCase:
 
 
 def _bad_list(name: str, least: int, per_axis: int = 1) -> _Breaker:
-    def spoil(node: _Draft) -> None:
+    def corrupt(node: _Draft) -> None:
         values = node.attrs.get(name, [least] * per_axis * node.rank)
         node.attrs[name] = (
             [*values, least] if node.pick(True, False) else node.with_one(values, least - node.pick(1, 2))
@@ -100,7 +100,7 @@ def _bad_list(name: str, least: int, per_axis: int = 1) -> _Breaker:
         if name == "pads":
             node.drop("auto_pad")
 
-    return spoil
+    return corrupt
 
 
 def _bad_value(name: str, *values: Any) -> _Breaker:
@@ -147,10 +147,10 @@ def _output_padding_bound(node: _Draft) -> None:
 
 
 def _zero_point(name: str) -> _Breaker:
-    def spoil(node: _Draft) -> None:
+    def corrupt(node: _Draft) -> None:
         node.arrays[f"{name}_zero_point"] = np.zeros(node.filters + 1, node.arrays[name].dtype)
 
-    return spoil
+    return corrupt
 
 
 def _mask(node: _Draft) -> None:

@@ -1,4 +1,4 @@
-"""The few words in which fluent methods, layers and gradient rules are written."""
+"""The basic helpers with which Value's methods, layers and gradient rules make nodes and read shapes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from builder._ir.graph import Graph
 
 Dims = Sequence[Any]  # of ints and Dims
-USUAL_SIZE = 32  # of a symbolic axis
+USUAL_SIZE = 32  # the size that cost estimates assume for a symbolic axis
 
 
 def graph_of(*operands: Any) -> Graph:
@@ -39,7 +39,7 @@ def op(name: str, /, *inputs: Any, **attrs: Any) -> Value:
 
 
 def refuse(value: Value, op_name: str, rule: str, problem: str, fix: str) -> NoReturn:
-    """Raises the VerifyError of a fault that the node's own rule would not see."""
+    """Raises a VerifyError that cites the verifier's `rule`, for a fault that verifying the node would miss."""
     graph = value._graph
     raise graph.refusal(op_name, [Finding("error", rule, graph.prefix + op_name, f"{problem}\n{fix}")])
 
@@ -77,7 +77,7 @@ def count(x: Value) -> Any:
 
 
 def usual_count(x: Value) -> int:
-    """A guess at the number of elements, for choosing between equal forms. 0 if the rank is unknown."""
+    """A guess at the number of elements, for choosing between equivalent forms. 0 if the rank is unknown."""
     total = 0 if x._type.shape is None else product(x._type.shape)
     return total if isinstance(total, int) else sum(n * USUAL_SIZE ** len(symbols) for symbols, n in total.terms)
 
@@ -142,7 +142,7 @@ def guarded_indices(indices: Value, limit: int | Dim) -> Value:
 
 
 def guard(gathered: Value, meaning: str | None) -> Value:
-    """Records what it means if the node that makes `gathered` fails at run time."""
+    """Sets the message that the user gets if the node that makes `gathered` fails at run time."""
     assert gathered._node
     gathered._node.guards = meaning
     return gathered

@@ -12,7 +12,7 @@ from builder._util.origin import Origin
 
 
 class Habits:
-    """What a graph remembers of the user's earlier calls, to recognize such a mistake in a later one."""
+    """A record of the user's earlier calls on a graph, by which such a mistake is recognized in a later call."""
 
     def __init__(self, origin: Callable[[], Origin]) -> None:
         self._origin = origin
@@ -33,7 +33,7 @@ class Habits:
 
 
 def check_flatten(x: Value) -> None:
-    """A column where a vector was meant broadcasts against another vector to a matrix."""
+    """Refuses a `.flatten()` that gives one column, which would silently broadcast against a vector to a matrix."""
     shape = x._type.shape
     if shape and all(size == 1 for size in shape[1:]):
         raise BuildError(
@@ -43,7 +43,7 @@ def check_flatten(x: Value) -> None:
 
 
 def check_transpose(x: Value, axes: Sequence[Any]) -> None:
-    """Two axes are a pair to swap in PyTorch, and a new order in NumPy. The two agree only on a matrix's (1, 0)."""
+    """Refuses two axes where PyTorch (a pair to swap) and NumPy (a new order) differ: all but a matrix's (1, 0)."""
     if len(axes) != 2 or not all(isinstance(axis, Integral) for axis in axes):
         return
     shape = x._type.shape
@@ -57,7 +57,7 @@ def check_transpose(x: Value, axes: Sequence[Any]) -> None:
 
 
 def check_index(x: Value, key: object) -> None:
-    """PyTorch's `x.max(1)` is a pair, whose items are not the first two rows."""
+    """Refuses `x.max(1)[0]`, which gives the values in PyTorch, and would give the first row here."""
     if isinstance(key, int) and key in (0, 1, -1) and x in x._graph.habits.max_results:
         raise BuildError(
             f"{x._graph.origin()}: .max and .min give only the values, as in NumPy, and not PyTorch's pair of values "

@@ -1,4 +1,4 @@
-"""Random masks that are a function of the step's key, the call site, the loop trip and the position.
+"""Random masks that are a function of the step's key, the call site, the loop iteration and the position.
 
 Dropout's own generator restarts with every session, so a run could be neither resumed nor repeated.
 """
@@ -27,7 +27,7 @@ def keep_mask(like: Value, dropped: float) -> Value:
 
 
 def random_levels(like: Value, stem: str) -> Value:
-    """Whole numbers below 2**24, as float32s of the shape of `like`. Each call with one `stem` is another site."""
+    """Whole numbers below 2**24, as float32s of the shape of `like`. Each call draws other numbers, by `stem`."""
     graph = like._graph
     site = zlib.crc32(graph.weights.layer_names.fresh(stem).encode())
     first = _scramble(graph.random_key, site, site >> 7)

@@ -43,7 +43,7 @@ def reshape(x: Value, sizes: Any) -> Value:
 
 
 def _fixed_request(x: Value, sizes: list[Any]) -> list[int] | None:
-    """`sizes` as a constant, if Reshape's 0 ("as it was") and -1 ("the rest") can say the symbolic ones."""
+    """`sizes` as a constant, if Reshape's 0 (copy the size) and -1 (infer it) can express the symbolic ones."""
     if not all(isinstance(size, Dim) or (isinstance(size, int) and size != 0) for size in sizes):
         return None
     own = dict(enumerate(x._type.shape or ()))
@@ -110,7 +110,7 @@ def unsqueeze(x: Value, axis: Any) -> Value:
 
 
 def crop(x: Value, axes: Sequence[int], starts: core.Dims, lengths: core.Dims) -> Value:
-    """`lengths` elements from `starts` on. They must exist."""
+    """Slices `lengths` elements from `starts` on, along `axes`. The slices must lie within `x`."""
     sizes = core.dims(x)
     cuts = [cut for cut in zip(axes, starts, lengths, strict=True) if cut[1:] != (0, sizes[cut[0]])]
     if not cuts:

@@ -37,8 +37,8 @@ from verify._exports import (
 _NOTED = {ROLES["param"]: Role.WEIGHT, ROLES["stored"]: Role.STATISTIC, ROLES["constant"]: Role.SETTING}
 # Faults of a file that do not touch its meaning, and that a written model no longer has.
 _MENDED = ("graph.declared_shape", "graph.ir_dtype", "graph.order", "graph.unlisted", "graph.outer_output")
-_MOST_LISTED = 20
-_MOST_INSPECTED = 4096  # elements of a weight, which may be on disk
+_MAX_LISTED = 20
+_MAX_INSPECTED = 4096  # elements of a weight, which may be on disk
 
 
 @define(eq=False)
@@ -78,7 +78,7 @@ class _ModelReader(Reader):
                 self.graph.values.claim(name, value)
 
     def operands(self, proto: onnx.NodeProto) -> list[Value | None]:
-        """Exporters merge equal tensors, so a weight may also be a setting. That use gets a copy."""
+        """The node's inputs. Exporters merge equal tensors, so a weight that also configures an op gets a copy."""
         inputs = super().operands(proto)
         for index, value in enumerate(inputs):
             if value is None or value._kind != "param" or self._is_chosen(value.name):
@@ -135,7 +135,7 @@ class _ModelReader(Reader):
         return name in self.chosen or (self.tuning and any(fnmatchcase(name, glob) for glob in self.chosen))
 
     def _unique(self, name: str) -> str:
-        """Subgraphs side by side may use one name."""
+        """A free name for an initializer, since sibling subgraphs may use the same one."""
         taken = name in self.graph.values.taken or (self._in_subgraph and name in self.reserved)
         while taken:
             name = self.graph.values.fresh(name)
@@ -189,8 +189,8 @@ def import_model(
 
 
 def _looks_fixed(array: Array) -> bool:
-    """Exporters store an epsilon or a factor as a scalar, and a mask with infinities or the lowest float."""
-    start = array.ravel()[:_MOST_INSPECTED]
+    """Whether an array seems no weight: a scalar such as an epsilon, or a mask with infinities or the lowest float."""
+    start = array.ravel()[:_MAX_INSPECTED]
     with np.errstate(all="ignore"):
         return array.ndim == 0 or not np.isfinite(start + start).all()
 
@@ -199,13 +199,13 @@ def _checked(file: ModelFile) -> ModelFile:
     findings = check(file.proto)
     faults = [f for f in findings if (f.severity == "error" and f.rule not in _MENDED) or f.rule == "model.unchecked"]
     if faults:
-        reports = [report(f"At {fault.node}", fault) for fault in faults[:_MOST_LISTED]]
+        reports = [report(f"At {fault.node}", fault) for fault in faults[:_MAX_LISTED]]
         raise VerifyError("\n".join(["The model is not valid ONNX, or not within the limits.", *reports]), faults)
     return evolve(file, proto=sorted_copy(file.proto)) if any(f.rule == "graph.order" for f in findings) else file
 
 
 def _header(file: ModelFile, keep_defaults: bool) -> onnx.ModelProto:
-    """From IR 4 on, an initializer that is listed as an input is only its default."""
+    """The model's header. From IR 4 on, an initializer that is listed as an input is only its default."""
     header = header_of(file.proto)
     if not keep_defaults or file.proto.ir_version < 4:
         stored = {tensor.name for tensor in file.proto.graph.initializer}
@@ -217,7 +217,7 @@ def _header(file: ModelFile, keep_defaults: bool) -> onnx.ModelProto:
 
 
 def _copies(graph: onnx.GraphProto, stored: set[str]) -> dict[str, str]:
-    """PyTorch stores equal tensors once, and gives the others back by Identity. They must train apart."""
+    """Finds Identity copies of initializers. PyTorch stores equal tensors once, but they must train separately."""
     identities = [node for node in graph.node if node.op_type == "Identity" and node.domain in STANDARD]
     outputs = {info.name for info in graph.output}
     return {n.output[0]: n.input[0] for n in identities if n.input[0] in stored and n.output[0] not in outputs}

@@ -1,4 +1,4 @@
-"""Nodes in running order. onnxruntime takes them in any, and its float16 converter appends its Casts at the end."""
+"""Sorts nodes topologically. onnxruntime takes any order, and its float16 converter appends its Casts at the end."""
 
 from graphlib import TopologicalSorter
 
@@ -8,7 +8,7 @@ from verify._exports import outer_names, subgraphs
 
 
 def sorted_copy(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Of a model that has no cycle."""
+    """A copy of the model with its nodes sorted. The model must have no cycle."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     _sort(copy.graph)

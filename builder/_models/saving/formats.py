@@ -9,7 +9,7 @@ from verify._exports import DECODE_ERRORS, decode, nested_nodes, subgraphs
 
 
 def encode(model: onnx.ModelProto, form: str) -> bytes:
-    """Refuses a text format that would not give the model back, as onnxtxt does not give packed tensors."""
+    """Serializes a model. Refuses a text format that would lose part of it, as onnxtxt loses packed tensors."""
     serialize = onnx.serialization.registry.get(form).serialize_proto
     if form == "onnxtxt":  # its parser takes no quoted name for a subgraph
         for node in nested_nodes([*model.graph.node, *(n for function in model.functions for n in function.node)]):

@@ -24,20 +24,20 @@ from builder._models.saving.references import data_files_of, unused
 from builder._onnx.writer import Store, embed
 from builder._util.atomic import check_replaceable, check_writable, replacing, set_access
 from builder._util.errors import BuildError
-from verify._exports import MOST_CONTENTS, Array, elem_type, element_bits, format_of, is_external
+from verify._exports import MAX_CONTENTS, Array, elem_type, element_bits, format_of, is_external
 
 # An embedded weight is in memory four times while the model is checked and written.
-_MOST_EMBEDDED_BYTES = 2**28
+_MAX_EMBEDDED_BYTES = 2**28
 _PAGE = 4096  # runtimes map a tensor that starts at one
 
 
 def save(path: str | os.PathLike[str], build: Callable[[Store], onnx.ModelProto], external: bool | None = None) -> None:
-    """Large weights go to a data file if `external`, which by default depends on their size."""
+    """Writes a model. Large weights go to a data file if `external`, which by default depends on their size."""
     outside: dict[str, Array] = {}
 
     def store(arrays: Mapping[str, Array]) -> Iterator[onnx.TensorProto]:
-        if sum(array.nbytes for array in arrays.values()) > _MOST_EMBEDDED_BYTES if external is None else external:
-            outside.update((name, a) for name, a in arrays.items() if a.size > MOST_CONTENTS and a.dtype.kind != "O")
+        if sum(array.nbytes for array in arrays.values()) > _MAX_EMBEDDED_BYTES if external is None else external:
+            outside.update((name, a) for name, a in arrays.items() if a.size > MAX_CONTENTS and a.dtype.kind != "O")
         inside = iter(embed({name: array for name, array in arrays.items() if name not in outside}))
         return (_placeholder(name, array) if name in outside else next(inside) for name, array in arrays.items())
 

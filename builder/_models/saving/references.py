@@ -18,7 +18,7 @@ _TEXT_STARTS = {
 }
 _LOCATION = b"\x0a\x08location\x12"  # the key of an entry of external_data, and the tag of its value
 _RAW_DATA = 7, 5, 9  # the numbers of the fields model.graph.initializer.raw_data
-_MOST_READ_WHOLE = 2**20
+_MAX_READ_WHOLE = 2**20
 
 
 def data_files_of(model: Path) -> set[Path]:
@@ -38,7 +38,7 @@ def unused(files: Sequence[Path], besides: Path | None = None) -> list[Path]:
 
 
 def _identity(file: Path) -> object:
-    """A file can have several names, through links or on a file system that ignores case."""
+    """A key for a file, which can have several names through links or on a file system that ignores case."""
     try:
         status = file.stat()
     except (OSError, ValueError):
@@ -47,7 +47,7 @@ def _identity(file: Path) -> object:
 
 
 def _regular_files(folder: Path) -> Iterator[Path]:
-    """The folder is listed twice, so that a file which is renamed meanwhile comes under one of its names."""
+    """A folder's files. It is listed twice, so that a file which is renamed meanwhile comes under one of its names."""
     seen = set()
     for _ in range(2):
         for entry in list(os.scandir(folder)):
@@ -59,7 +59,7 @@ def _regular_files(folder: Path) -> Iterator[Path]:
 
 
 def _locations(file: BinaryIO, start: bytes) -> set[str | bytes]:
-    """A binary model is searched and not parsed, which spares reading its weights."""
+    """The names of a model's data files. A binary model is searched and not parsed, to avoid reading its weights."""
     if re.match(BINARY_START, start):
         names: set[str | bytes] = set()
         for part in _parts(file, os.fstat(file.fileno()).st_size, _RAW_DATA):
@@ -78,7 +78,7 @@ def _locations(file: BinaryIO, start: bytes) -> set[str | bytes]:
 
 def _parts(file: BinaryIO, end: int, skipped: Sequence[int]) -> Iterator[bytes]:
     """The bytes of a protobuf message up to `end`, without reading a large field at the path `skipped`."""
-    while end - file.tell() > _MOST_READ_WHOLE:
+    while end - file.tell() > _MAX_READ_WHOLE:
         (number, wire_type), length = divmod(_varint(file), 8), _varint(file)
         if wire_type == 0 and number:  # an integer, and no length
             continue

@@ -1,6 +1,6 @@
 """One module for each family of ops: its gradients, its decompositions and its versions.
 
-At ties and kinks the gradients follow PyTorch.
+Every module here is imported, so a new one needs no other change. At ties and kinks the gradients follow PyTorch.
 """
 
 from importlib import import_module

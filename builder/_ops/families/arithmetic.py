@@ -12,7 +12,7 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.broadcast import sum_to
 from builder._ops.decompositions import DECOMPOSITIONS, decompose, decomposition
-from builder._ops.gradients import CONSTANT_PIECES, ZERO, InputRule, gradient
+from builder._ops.gradients import PIECEWISE_CONSTANT, ZERO, InputRule, gradient
 from builder._ops.versions import Rewritten, down_from, emit_at, refuse_across
 from verify._exports import is_float
 
@@ -132,7 +132,7 @@ for _op, _slope in _SLOPES.items():
     gradient(_op)(_chain_rule(operator.mul, _slope))
 for _op, _inverse in _INVERSE_SLOPES.items():
     gradient(_op)(_chain_rule(operator.truediv, _inverse))
-ZERO.update(dict.fromkeys(["Floor", "Ceil", "Round", "Sign"], CONSTANT_PIECES))
+ZERO.update(dict.fromkeys(["Floor", "Ceil", "Round", "Sign"], PIECEWISE_CONSTANT))
 
 
 # Decompositions

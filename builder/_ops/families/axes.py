@@ -3,7 +3,7 @@
 import numpy as np
 
 from builder._ir.node import Node
-from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, known_rank, up_to
+from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_input, known_rank, up_to
 
 # All but ReduceSum, whose axes became an input earlier.
 _REDUCTIONS = [
@@ -25,7 +25,7 @@ def axes_to_input(node: Node) -> Rewritten:
 @down_from(13, "ReduceSum")
 def reduced_axes_to_attribute(node: Node) -> Rewritten:
     version = _axes_version(node)
-    axes = fixed(node, 1)
+    axes = known_input(node, 1)
     if not axes and node.attr("noop_with_empty_axes"):
         return emit_at(version - 1, node, [node.x.unsqueeze(0)], axes=[0], keepdims=0, noop_with_empty_axes=None)
     return emit_at(version - 1, node, [node.x], axes=axes or None, noop_with_empty_axes=None)
@@ -33,7 +33,7 @@ def reduced_axes_to_attribute(node: Node) -> Rewritten:
 
 @down_from(13, "Squeeze", "Unsqueeze")
 def axes_to_attribute(node: Node) -> Rewritten:
-    axes = fixed(node, 1)
+    axes = known_input(node, 1)
     if axes == () and node.op == "Squeeze":
         raise Unsupported("Implementations disagree on an empty list of axes. Name the axes.")
     return [node.x] if axes == () else emit_at(12, node, [node.x], axes=axes)

@@ -16,7 +16,7 @@ from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, up
 from verify._exports import Window, read_windows
 
 # The weight gradient takes a matrix product for each tap on images this large, with kernels this small.
-_MOST_TAPS, LARGE_IMAGE = 27, 4096
+_MAX_TAPS, LARGE_IMAGE = 27, 4096
 
 
 def _windows(node: Node) -> list[Window]:
@@ -106,7 +106,7 @@ def _kernel_gradient(x: Value, g: Value, windows: Sequence[Window], group: int) 
 def _is_faster_by_taps(x: Value, g: Value, windows: Sequence[Window]) -> bool:
     """Whether a product for each tap beats a Conv, which is slow for a window as large as `g`. It needs opset 10."""
     taps, size = math.prod(window.kernel for window in windows), math.prod(core.dims(x)[1:])
-    few = isinstance(taps, int) and taps <= _MOST_TAPS and isinstance(x.shape[1], int) and isinstance(g.shape[1], int)
+    few = isinstance(taps, int) and taps <= _MAX_TAPS and isinstance(x.shape[1], int) and isinstance(g.shape[1], int)
     return few and g._graph.opset >= 10 and (not isinstance(size, int) or size >= LARGE_IMAGE)
 
 

@@ -8,18 +8,18 @@ from builder._ir.value import Value
 from builder._ops.common import ranked
 from builder._ops.gradients import REMARKS, gradient
 
-_MOST_BY_MINORS = 8
+_MAX_BY_MINORS = 8
 
 REMARKS["Det"] = (
     "It needs the rank of X, and is right for singular matrices too. With a symbolic size n it takes n⁴ elements of "
-    f"memory. With a fixed size above {_MOST_BY_MINORS} it takes n², but second derivatives need a regular matrix."
+    f"memory. With a fixed size above {_MAX_BY_MINORS} it takes n², but second derivatives need a regular matrix."
 )
 
 
 @gradient("Det")
 def cofactors(node: Node, g: Value) -> Value:
     x = ranked(node.x)
-    fixed = [size for size in core.dims(x)[-2:] if isinstance(size, int) and size > _MOST_BY_MINORS]
+    fixed = [size for size in core.dims(x)[-2:] if isinstance(size, int) and size > _MAX_BY_MINORS]
     return g.unsqueeze([-2, -1]) * (_by_reflections(x, fixed[0]) if fixed else _by_minors(x))
 
 

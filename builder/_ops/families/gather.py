@@ -12,7 +12,7 @@ from builder._ir.value import Value
 from builder._ops.common import positions_along, ranked
 from builder._ops.gradients import gradient
 from builder._ops.scatter_add import by_tracing, scatter_along, scatter_into_zeros
-from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, known_rank, up_to
+from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_input, known_rank, up_to
 
 # Gradients
 
@@ -89,7 +89,7 @@ def count_to_input(node: Node) -> Rewritten:
 
 @down_from(10, "TopK")
 def count_to_attribute(node: Node) -> Rewritten:
-    (count,) = fixed(node, 1) or ()
+    (count,) = known_input(node, 1) or ()
     return emit_at(9, node, [node.x], k=count)
 
 

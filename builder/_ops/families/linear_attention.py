@@ -45,7 +45,7 @@ def _linear_attention(node: Node) -> Sequence[Value]:
     if rate is not None:
         sources["rate"] = by_token(rate, core.dims(ranked(rate, 3))[2], 1, 1)
 
-    def trip(rows: list[Value], carried: list[Value]) -> loops.Trip:
+    def iteration(rows: list[Value], carried: list[Value]) -> loops.BodyResults:
         token = dict(zip(sources, rows, strict=True))
         state = carried[0] if decay is None else core.shaped_like(carried[0] * token["decay"], carried[0])
         written = token["value"]
@@ -56,7 +56,7 @@ def _linear_attention(node: Node) -> Sequence[Value]:
 
     sizes = [batch, heads, key_width, value_width]
     first = core.full(query._graph, sizes, 0, query.dtype) if past is None else widened(past)
-    (present,), (read, states) = loops.scan(list(sources.values()), [shapes.reshape(first, sizes)], trip)
+    (present,), (read, states) = loops.scan(list(sources.values()), [shapes.reshape(first, sizes)], iteration)
     y = read.swapaxes(0, 1).reshape(batch, length, max(heads, query_heads) * value_width)
     results = [y, present, states.swapaxes(0, 1)]
     return [new.astype(old.dtype) for new, old in zip(results, node.outputs, strict=False)]

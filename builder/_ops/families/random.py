@@ -4,7 +4,7 @@ from builder._ir.array import core
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.gradients import CONSTANT_PIECES, NO_FLOAT_INPUT, ONLY_SHAPE, REMARKS, ZERO, gradient
+from builder._ops.gradients import NO_FLOAT_INPUT, ONLY_SHAPE, PIECEWISE_CONSTANT, REMARKS, ZERO, gradient
 from builder._ops.versions import Rewritten, changed_at, up_to
 from verify._exports import BOOL, Type
 
@@ -28,7 +28,7 @@ def dropout(node: Node, g: Value) -> Value:
     return where(node.outputs[1], g / where(training, kept, core.full(g._graph, (), 1, g.dtype)), 0)
 
 
-ZERO["Bernoulli"] = CONSTANT_PIECES
+ZERO["Bernoulli"] = PIECEWISE_CONSTANT
 ZERO.update(dict.fromkeys(["RandomUniformLike", "RandomNormalLike"], ONLY_SHAPE))
 ZERO.update(dict.fromkeys(["RandomNormal", "RandomUniform"], NO_FLOAT_INPUT))
 

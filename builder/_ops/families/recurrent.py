@@ -29,7 +29,7 @@ _Cell = tuple[Sequence[Value], Callable[..., list[Value]]]
 
 # Decompositions
 #
-# The backward pass repeats every trip, so a cell does only what depends on the state.
+# The backward pass repeats every iteration, so a cell does only what depends on the state.
 
 
 @frozen(eq=False)
@@ -176,7 +176,7 @@ def _run(direction: _Direction, valid: Value | None) -> list[Value]:
     """The hidden state at every step, then the last states. A step that is not `valid` leaves them unchanged."""
     sources, step = _CELLS[direction.node.op](direction)
 
-    def trip(rows: list[Value], old: list[Value]) -> loops.Trip:
+    def iteration(rows: list[Value], old: list[Value]) -> loops.BodyResults:
         new = step(*rows[: len(sources)], *old)
         if valid is not None:
             new = [where(rows[-1], after, before) for after, before in zip(new, old, strict=True)]
@@ -184,7 +184,7 @@ def _run(direction: _Direction, valid: Value | None) -> list[Value]:
         return new, new
 
     finals, stacks = loops.scan(
-        [direction.ordered(x) for x in (*sources, valid) if x is not None], direction.starts, trip
+        [direction.ordered(x) for x in (*sources, valid) if x is not None], direction.starts, iteration
     )
     y, *cells = (
         direction.ordered(stack) if valid is None else where(valid, direction.ordered(stack), 0) for stack in stacks

@@ -29,7 +29,7 @@ from builder._ops.families.resize_inputs import (
 )
 from builder._ops.gradients import REMARKS, gradient
 from builder._ops.scatter_add import scatter_along
-from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, up_to
+from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_input, up_to
 from verify._exports import FLOAT32
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
@@ -192,7 +192,7 @@ def scales_to_input(node: Node) -> Rewritten:
 
 @down_from(9, "Upsample")
 def scales_to_attribute(node: Node) -> Rewritten:
-    return emit_at(8, node, [node.x], scales=fixed(node, 1))
+    return emit_at(8, node, [node.x], scales=known_input(node, 1))
 
 
 @down_from(7, "Upsample")

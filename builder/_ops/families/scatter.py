@@ -15,7 +15,7 @@ from builder._ops.gradients import REMARKS, gradient
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_rank
 from verify._exports import INT64, is_float
 
-_MOST_ONE_HOT = 2**28  # elements of a one-hot matrix
+_MAX_ONE_HOT = 2**28  # elements of a one-hot matrix
 
 
 # Gradients
@@ -146,7 +146,7 @@ def add_by_one_hot(node: Node) -> Rewritten:
         return None
     size = core.dims(data)[axis]
     line = _one_line(indices, axis) if others else indices
-    if isinstance(cells := (indices if line is None else line).size * size, int) and cells > _MOST_ONE_HOT:
+    if isinstance(cells := (indices if line is None else line).size * size, int) and cells > _MAX_ONE_HOT:
         raise Unsupported(f"Adding by a one-hot matrix would take {cells:,} elements.")
     indices = (indices if line is None else line).astype("int64")
     hot = (indices + (indices < 0).astype("int64") * size).unsqueeze(-1) == core.arange(data._graph, size)

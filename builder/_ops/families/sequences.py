@@ -83,7 +83,7 @@ def concat(node: Node, g: Value) -> Value:
     if node.attr("new_axis"):
         return op("SplitToSequence", g, axis=axis, keepdims=0)
 
-    def measure(index: Value, _: list[Value]) -> loops.Trip:
+    def measure(index: Value, _: list[Value]) -> loops.BodyResults:
         return [], [op("SequenceAt", node.x, index).length(axis)]
 
     _, (lengths,) = loops.repeat(op("SequenceLength", node.x), [], measure)

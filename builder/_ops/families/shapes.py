@@ -12,7 +12,7 @@ from builder._ir.value import Value
 from builder._ops.common import elements, positions_along, tiled
 from builder._ops.gradients import gradient, joint_gradient
 from builder._ops.scatter_add import by_tracing
-from builder._ops.versions import Rewritten, down_from, emit_at, fixed, known_rank, up_to
+from builder._ops.versions import Rewritten, down_from, emit_at, known_input, known_rank, up_to
 
 # Gradients
 
@@ -100,7 +100,7 @@ def split_to_input(node: Node) -> Rewritten:
 
 @down_from(13, "Split")
 def split_to_attribute(node: Node) -> Rewritten:
-    return emit_at(12, node, [node.x], split=fixed(node, 1))
+    return emit_at(12, node, [node.x], split=known_input(node, 1))
 
 
 @up_to(18, "Split")

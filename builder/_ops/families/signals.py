@@ -9,7 +9,7 @@ from builder._ops.assertions import checked_zero
 from builder._ops.common import ranked, size_value
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import NO_FLOAT_INPUT, REMARKS, ZERO, gradient
-from builder._ops.versions import Rewritten, down_from, emit_at, fixed, up_to
+from builder._ops.versions import Rewritten, down_from, emit_at, known_input, up_to
 from verify._exports import FLOAT32, INT64
 
 _WRONG_BINS = (
@@ -84,7 +84,7 @@ def axis_to_input(node: Node) -> Rewritten:
 
 @down_from(20, "DFT")
 def axis_to_attribute(node: Node) -> Rewritten:
-    (axis,) = fixed(node, 2) or [-2]
+    (axis,) = known_input(node, 2) or [-2]
     return emit_at(19, node, node.inputs[:2], axis=axis)
 
 

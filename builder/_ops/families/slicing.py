@@ -12,7 +12,7 @@ from builder._ops.common import elements, fits_an_attribute
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import gradient
 from builder._ops.scatter_add import by_tracing, scatter_along
-from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, fixed, known_rank, up_to
+from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_input, known_rank, up_to
 from verify._exports import INT64
 
 # Gradients
@@ -101,7 +101,7 @@ def bounds_to_inputs(node: Node) -> Rewritten:
 
 @down_from(11, "Slice")
 def count_sliced_axes_from_the_front(node: Node) -> Rewritten:
-    axes = fixed(node, 3)
+    axes = known_input(node, 3)
     if not axes or min(axes) >= 0:
         return None
     return emit_at(10, node, [*node.inputs[:3], [axis % known_rank(node.x) for axis in axes], node.input(4)])
@@ -109,7 +109,7 @@ def count_sliced_axes_from_the_front(node: Node) -> Rewritten:
 
 @down_from(10, "Slice")
 def bounds_to_attributes(node: Node) -> Rewritten:
-    starts, ends, axes, steps = (fixed(node, index) for index in (1, 2, 3, 4))
+    starts, ends, axes, steps = (known_input(node, index) for index in (1, 2, 3, 4))
     if set(steps or ()) - {1}:
         raise Unsupported("It has steps other than 1.")
     return emit_at(9, node, [node.x], starts=starts, ends=ends, axes=axes)
@@ -123,15 +123,15 @@ def pads_to_inputs(node: Node) -> Rewritten:
 
 @down_from(11, "Pad")
 def pads_to_attributes(node: Node) -> Rewritten:
-    (value,) = fixed(node, 2) or [None]
+    (value,) = known_input(node, 2) or [None]
     if value is not None and not fits_an_attribute(value):
         raise Unsupported(f"An attribute is a float32, which cannot hold {value}.")
-    return emit_at(10, node, [node.x], pads=fixed(node, 1), value=None if value is None else float(value))
+    return emit_at(10, node, [node.x], pads=known_input(node, 1), value=None if value is None else float(value))
 
 
 @down_from(18, "Pad")
 def pad_every_axis(node: Node) -> Rewritten:
-    if fixed(node, 3) is None:
+    if known_input(node, 3) is None:
         return None
     known_rank(node.x)
     return emit_at(17, node, [node.x, pads_of_every_axis(node), node.input(2)])

@@ -3,7 +3,7 @@
 from builder._ir.array import shapes
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.gradients import CONSTANT_PIECES, ZERO, gradient
+from builder._ops.gradients import PIECEWISE_CONSTANT, ZERO, gradient
 from builder._ops.versions import Rewritten, down_from, emit_at, known_rank, up_to
 
 # Gradients
@@ -19,7 +19,7 @@ def log_softmax(node: Node, g: Value) -> Value:
     return g - node.y.exp() * g.sum(node.attr("axis"), keepdims=True)
 
 
-ZERO["Hardmax"] = CONSTANT_PIECES
+ZERO["Hardmax"] = PIECEWISE_CONSTANT
 
 
 # Versions

@@ -1,4 +1,4 @@
-"""Equal forms for the nodes that onnxruntime gets wrong. One module a family."""
+"""Equivalent forms for the nodes that onnxruntime gets wrong. Every module here is imported, in the order of names."""
 
 from importlib import import_module
 from pkgutil import iter_modules

@@ -13,7 +13,7 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import find_schema
 
 _KERNEL_OPSETS = 23, 24
@@ -32,12 +32,12 @@ def _attention(node: Node) -> Rewritten:
     if node.attr("is_causal") and node.x.dtype == np.float16:  # a masked score could round to that of a later key
         return decompose(node)
     lowest, raised = _two_lowest(mask)
-    return again(node, [*node.inputs[:3], op("Where", mask == lowest, raised, mask), *node.inputs[4:]])
+    return emit_again(node, [*node.inputs[:3], op("Where", mask == lowest, raised, mask), *node.inputs[4:]])
 
 
 @workaround("Attention")
 def _converted_attention(node: Node) -> Rewritten:
-    """A node from a file too, if it changes its version."""
+    """Applies the same workaround to an imported node, if conversion changes its version."""
     return None if find_schema(node.op, node.y._graph.opset) is node.schema else _attention(node)
 
 
@@ -47,7 +47,7 @@ def _gives_masked_scores(node: Node) -> bool:
 
 
 def _may_ignore_causality(node: Node) -> bool:
-    """One query may follow one new key, since it then sees all."""
+    """Whether the kernel may skip the causal mask. That is harmless for one query with one new key, which sees all."""
     if not node.attr("is_causal") or node.input(4) is None:
         return False
     queries, keys = (None if x.shape is None else core.dims(x)[-2] for x in node.operands[:2])

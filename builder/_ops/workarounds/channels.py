@@ -6,7 +6,7 @@ from builder._ir.node import Node
 from builder._ops.decompositions import decompose
 from builder._ops.families.resize_inputs import ROI, SCALES, SIZES, known_scales, resized_axes, setting
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.registry import emit_again, workaround
 
 _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
@@ -30,11 +30,11 @@ def _resize_with_channels_first(node: Node) -> Rewritten:
     channels_first = node.x.transpose(_CHANNELS_FIRST)
     inputs = [shapes.reshape_like(op("Flatten", channels_first, axis=0), channels_first), *node.inputs[1:]]
     if node.attr("axes"):
-        (y,) = again(node, inputs, axes=[_CHANNELS_LAST[axis] for axis in axes])
+        (y,) = emit_again(node, inputs, axes=[_CHANNELS_LAST[axis] for axis in axes])
     else:
         for index in (ROI, SCALES, SIZES):
             if (vector := setting(node, index)) is not None:
                 order = _CHANNELS_FIRST + [axis + 4 for axis in _CHANNELS_FIRST if index == ROI]
                 inputs[index] = op("Gather", vector, order)
-        (y,) = again(node, inputs)
+        (y,) = emit_again(node, inputs)
     return [y.transpose(_CHANNELS_LAST)]

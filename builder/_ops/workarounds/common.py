@@ -1,4 +1,4 @@
-"""What several workarounds need."""
+"""Helpers that several workarounds share."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 from builder._ir.array import core
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.workarounds.registry import again
+from builder._ops.workarounds.registry import emit_again
 from verify._exports import CALL, Type, is_float
 
 HAS_WHERE = 9  # the first opset with Where
 
 
-class Result:
-    """A value as `verify`'s patterns see it, and as it will be written: with no Identity that restates its type."""
+class PatternValue:
+    """Adapts a Value to `verify`'s patterns. It skips Identity nodes, as the written model will."""
 
     may_be_output = True  # a node does not know its readers
 
@@ -29,9 +29,11 @@ class Result:
         self.attrs: Mapping[str, Any] = self.node.attrs if self.node else {}
 
     @property
-    def inputs(self) -> list[Result | None]:
+    def inputs(self) -> list[PatternValue | None]:
         return (
-            [None if x is None else Result(x) for x in self.node.inputs] if self.node and not self.node.foreign else []
+            [None if x is None else PatternValue(x) for x in self.node.inputs]
+            if self.node and not self.node.foreign
+            else []
         )
 
 
@@ -41,4 +43,6 @@ def opaque(x: Value) -> Value:
 
 
 def with_opaque_input(node: Node, index: int) -> list[Value]:
-    return [*again(node, [opaque(x) if place == index else x for place, x in enumerate(node.inputs) if x is not None])]
+    return [
+        *emit_again(node, [opaque(x) if place == index else x for place, x in enumerate(node.inputs) if x is not None])
+    ]

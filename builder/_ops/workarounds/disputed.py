@@ -1,8 +1,8 @@
 """Nodes that the spec and onnxruntime read differently.
 
-Such a node also falsifies the sizes after it, which the optimizer takes from onnx's inference and not from the kernel.
-So each is written in a form with one meaning. Where a file may rely on the kernel's, an imported node keeps that, and a
-node that the user built is refused.
+Such a node also makes the sizes after it wrong, since the optimizer takes them from onnx's inference and not from the
+kernel. So each is written in a form with one meaning. Where a file may rely on the kernel's reading, an imported node
+keeps that reading, and a node that the user built is refused.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ops.families.pool import drop_the_last_window
 from builder._ops.versions import Rewritten, Unsupported
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import DROPS_LAST_WINDOW, FLAGGED, POOLS, Window, read_windows
 
 _FLAGS = (
@@ -65,12 +65,12 @@ def _rounding_up_without_pads(node: Node) -> Rewritten:
             "With auto_pad='VALID' the spec rounds down, and onnxruntime obeys ceil_mode. Leave out auto_pad to round "
             "up, or ceil_mode to round down.",
         )
-    return again(node, [node.x], auto_pad=None)
+    return emit_again(node, [node.x], auto_pad=None)
 
 
 @workaround(*POOLS)
 def _last_window_in_the_padding(node: Node) -> Rewritten:
-    """The kernel drops it at every opset, as PyTorch does. Inference counts it until the spec is corrected."""
+    """The kernel drops that window at every opset, as PyTorch does. Inference counts it before opset 22."""
     if node.opset >= DROPS_LAST_WINDOW and node.y._graph.opset >= DROPS_LAST_WINDOW:
         return None
     differs = any(size and window.count(size) != window.count_all(size) for window, size in _windows(node))
@@ -93,7 +93,7 @@ def _backward_to_the_largest_int(node: Node) -> Rewritten:
     assert given is not None
     lowest = np.iinfo(given.dtype).min
     mended = [lowest if changed else end for changed, end in zip(disputed, given._type.numbers or given, strict=True)]
-    return again(node, [data, starts, mended, *rest])
+    return emit_again(node, [data, starts, mended, *rest])
 
 
 @workaround("Squeeze")
@@ -102,7 +102,7 @@ def _no_axes(node: Node) -> Rewritten:
     axes = node.input(1)
     if (node.attr("axes") if axes is None else axes._type.numbers) != ():
         return None
-    return [op("Identity", node.x)] if node.origin.line else again(node, [node.x], axes=None)
+    return [op("Identity", node.x)] if node.origin.line else emit_again(node, [node.x], axes=None)
 
 
 @workaround("SplitToSequence")
@@ -132,16 +132,16 @@ def _implicit_capitals(node: Node) -> Rewritten:
     if "->" in equation or equation == equation.lower():
         return None
     once = sorted(letter for letter, count in Counter(filter(str.isalpha, equation)).items() if count == 1)
-    return again(node, node.inputs, equation=f"{equation}->{'...' * ('...' in equation)}{''.join(once)}")
+    return emit_again(node, node.inputs, equation=f"{equation}->{'...' * ('...' in equation)}{''.join(once)}")
 
 
 @workaround("Resize")
 def _negative_axes(node: Node) -> Rewritten:
-    """onnxruntime ignores them when it keeps the aspect ratio."""
+    """onnxruntime ignores negative axes when it keeps the aspect ratio."""
     axes = node.attr("axes")
     if not axes or min(axes) >= 0 or node.attr("keep_aspect_ratio_policy") == "stretch":
         return None
-    return again(node, node.inputs, axes=[axis % node.x.ndim for axis in axes])
+    return emit_again(node, node.inputs, axes=[axis % node.x.ndim for axis in axes])
 
 
 @workaround("Resize")
@@ -162,9 +162,9 @@ def _rounded_size(node: Node) -> Rewritten:
         return None
     others = [1.0 if axis in stated else scale for axis, scale in by_axis.items()]
     if set(others) != {1}:
-        (x,) = again(node, [x, node.input(1), others])
+        (x,) = emit_again(node, [x, node.input(1), others])
         if core.same_shape(x, node.x):  # onnxruntime would skip that node
             raise Unsupported("Implementations round these scales to different sizes. Give sizes instead.")
     no_scales = np.zeros(0, "float32") if node.opset < 13 else None
     sizes = [stated.get(axis, size) for axis, size in enumerate(core.dims(x))]
-    return again(node, [x, node.input(1), no_scales, sizes], axes=None)
+    return emit_again(node, [x, node.input(1), no_scales, sizes], axes=None)

@@ -9,7 +9,7 @@ from builder._ops.assertions import refuse_if_known, runtime_assert
 from builder._ops.common import size_value
 from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.registry import emit_again, workaround
 
 
 def _may_be_empty(x: Value, first_axis: int = 0) -> bool:
@@ -21,7 +21,7 @@ def _assert_positive(node: Node, index: int, count: Value, problem: str) -> Sequ
     x, wrong = node.inputs[index], size_value(node.y, 1) > size_value(node.y, count)
     assert x is not None
     refuse_if_known(wrong, problem)
-    return again(node, [*node.inputs[:index], runtime_assert(wrong, problem, x), *node.inputs[index + 1 :]])
+    return emit_again(node, [*node.inputs[:index], runtime_assert(wrong, problem, x), *node.inputs[index + 1 :]])
 
 
 def _assert_nonempty(node: Node, index: int, first_axis: int) -> Rewritten:
@@ -66,7 +66,7 @@ def _empty_diagonal(node: Node) -> Rewritten:
 
 @workaround("STFT")
 def _empty_frame(node: Node) -> Rewritten:
-    """The verifier refuses one that is known to be empty."""
+    """Checks a frame length that is known only at run time. The verifier refuses a fixed length of 0."""
     window, length = node.input(2), node.input(3)
     if length is None and window is not None and _may_be_empty(window):
         length = op("Size", window)

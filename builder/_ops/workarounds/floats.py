@@ -9,7 +9,7 @@ from builder._ir.value import Value
 from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.common import HAS_WHERE
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import FLOAT32, is_float
 
 _SATURATED = 40  # beyond it a sigmoid rounds to 1 in float64, and its gradient cannot overflow float32
@@ -33,7 +33,7 @@ def _swish(node: Node) -> Rewritten:
 @workaround("Tanh", if_imported=False)
 def _tanh(node: Node) -> Rewritten:
     """The float32 kernel passes 1 between 8.35 and 9."""
-    return [op("Clip", again(node, node.inputs)[0], -1, 1)] if node.x.dtype == FLOAT32 else None
+    return [op("Clip", emit_again(node, node.inputs)[0], -1, 1)] if node.x.dtype == FLOAT32 else None
 
 
 @workaround("ReduceMax", "ReduceMin", if_imported=False)
@@ -43,7 +43,7 @@ def _extreme(node: Node) -> Rewritten:
         return None
     axes = node.attr("axes") if node.input(1) is None else node.input(1)
     settings = {name: value for name, value in node.attrs.items() if name != "axes"}
-    return [again(node, node.inputs)[0] - _at_most(op("ReduceSum", abs(node.x), axes, **settings), 0)]
+    return [emit_again(node, node.inputs)[0] - _at_most(op("ReduceSum", abs(node.x), axes, **settings), 0)]
 
 
 @workaround("ArgMax", "ArgMin", if_imported=False)
@@ -53,7 +53,7 @@ def _position_of_extreme(node: Node) -> Rewritten:
         return None
     is_nan = op("IsNaN", node.x).astype(FLOAT32)
     any_nan = op("ReduceSum", is_nan, [node.attr("axis")], keepdims=node.attr("keepdims")) > 0
-    return [op("Where", any_nan, op("ArgMax", is_nan, **node.attrs), again(node, node.inputs)[0])]
+    return [op("Where", any_nan, op("ArgMax", is_nan, **node.attrs), emit_again(node, node.inputs)[0])]
 
 
 @workaround("ReduceMean", if_imported=False)
@@ -72,13 +72,15 @@ def _mean_of_pixels(node: Node) -> Rewritten:
 def _total_in_float64(node: Node) -> Rewritten:
     """The kernel adds all elements in one run: the mean of 2**25 equal numbers is 4% off."""
     return (
-        [again(node, [node.x.astype("float64"), *node.inputs[1:]])[0].astype(FLOAT32)] if _is_long_total(node) else None
+        [emit_again(node, [node.x.astype("float64"), *node.inputs[1:]])[0].astype(FLOAT32)]
+        if _is_long_total(node)
+        else None
     )
 
 
 @workaround("ReduceMean", "ReduceSum", if_imported=False)
 def _total_by_rows(node: Node) -> Rewritten:
-    """Many runtimes lack float64, so an export shortens the runs."""
+    """Many runtimes lack float64, so an export reduces one axis at a time, which keeps each sum short."""
     if not _is_long_total(node) or node.x.shape is None or node.x.ndim < 2:
         return None
     if core.usual_count(node.x) < _LONG and sum(not isinstance(size, int) for size in node.x.shape) < 2:
@@ -86,11 +88,11 @@ def _total_by_rows(node: Node) -> Rewritten:
     rows = node.x
     for axis in range(node.x.ndim - 1, 0, -1):
         rows = op(node.op, rows, [axis])
-    return again(node, [rows, *node.inputs[1:]])
+    return emit_again(node, [rows, *node.inputs[1:]])
 
 
 def _is_long_total(node: Node) -> bool:
-    """Whether the user's node joins all of a float32 tensor that may be large."""
+    """Whether the user's node reduces all of a float32 tensor that may be large."""
     fixed = core.fixed_shape(node.x)
     large = fixed is None or math.prod(fixed) >= _LONG
     whole = node.y._type.shape is not None and set(node.y._type.shape) <= {1}
@@ -98,7 +100,7 @@ def _is_long_total(node: Node) -> bool:
 
 
 def _reduced_axes(node: Node) -> list[int]:
-    """All of them if they are computed, and none if the rank is unknown."""
+    """The reduced axes: all axes if they are computed at run time, and none if the rank is unknown."""
     listed, rank = node.input(1), len(node.x._type.shape or ())
     axes = node.attr("axes") if listed is None else listed._type.numbers
     return sorted(axis % rank for axis in (rank and axes) or range(rank))
@@ -113,9 +115,9 @@ def _nan_if_empty(node: Node) -> Rewritten:
     filled = shape is not None and all(isinstance(shape[axis], int) and shape[axis] for axis in _reduced_axes(node))
     if filled or not is_float(node.x.dtype):
         return None
-    return [again(node, node.inputs)[0] / op("Size", node.x).astype(bool).astype(node.x.dtype)]
+    return [emit_again(node, node.inputs)[0] / op("Size", node.x).astype(bool).astype(node.x.dtype)]
 
 
 def _at_most(x: Value, limit: int) -> Value:
-    """It keeps a NaN. Clip is the faster, but had only float32 at first."""
+    """min(x, limit), which keeps a NaN. Clip is faster than Min, but its early kernels have only float32."""
     return op("Clip", x, -math.inf, limit) if x.dtype == FLOAT32 else op("Min", x, limit)

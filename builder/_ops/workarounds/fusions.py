@@ -3,35 +3,35 @@
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.common import Result, opaque, with_opaque_input
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.common import PatternValue, opaque, with_opaque_input
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import patterns
 
 
 @workaround("Gather")
 def _gather_a_range(node: Node) -> Rewritten:
-    return with_opaque_input(node, 1) if patterns.gather_of_a_range(Result(node.y)) else None
+    return with_opaque_input(node, 1) if patterns.gather_of_a_range(PatternValue(node.y)) else None
 
 
 @workaround("Div")
 def _no_normalization(node: Node) -> Rewritten:
-    return with_opaque_input(node, 1) if patterns.false_layer_normalization(Result(node.y)) else None
+    return with_opaque_input(node, 1) if patterns.false_layer_normalization(PatternValue(node.y)) else None
 
 
 @workaround("Mul")
 def _no_quotient(node: Node) -> Rewritten:
-    if not patterns.product_by_an_inverse(Result(node.y)) or node.y.dtype.kind != "f":
+    if not patterns.product_by_an_inverse(PatternValue(node.y)) or node.y.dtype.kind != "f":
         return None
-    return again(node, [opaque(x) for x in node.operands])
+    return emit_again(node, [opaque(x) for x in node.operands])
 
 
 @workaround("Add", "Sub", "Mul", "Div", "Pow")
 def _equal_ranks(node: Node) -> Rewritten:
     a, b = node.inputs
-    if not (_has_only_ones(a) or _has_only_ones(b)) or not patterns.adds_axes(Result(node.y)):
+    if not (_has_only_ones(a) or _has_only_ones(b)) or not patterns.adds_axes(PatternValue(node.y)):
         return None
     rank = node.y.ndim
-    return again(node, [x if x.ndim == rank else x.unsqueeze(list(range(rank - x.ndim))) for x in node.operands])
+    return emit_again(node, [x if x.ndim == rank else x.unsqueeze(list(range(rank - x.ndim))) for x in node.operands])
 
 
 def _has_only_ones(x: Value | None) -> bool:

@@ -8,8 +8,8 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.assertions import runtime_assert
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.common import HAS_WHERE, Result
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.common import HAS_WHERE, PatternValue
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import INT64
 
 _INEXACT = 2.0**53 - 2.0**29  # the last float32 before float64 starts to skip integers
@@ -24,16 +24,16 @@ def _divide(node: Node) -> Rewritten:
     if a.dtype.kind != "i" or a.dtype.itemsize < 4 or not (_may_hold(a, np.iinfo(a.dtype).min) and _may_hold(b, -1)):
         return None
     sign = 1 - 2 * (b == -1).astype(b.dtype)
-    return [again(node, [a, b * sign])[0] * sign]
+    return [emit_again(node, [a, b * sign])[0] * sign]
 
 
 @workaround("ReduceSum", if_imported=False)
 def _sum(node: Node) -> Rewritten:
-    """Sums each of three digits apart."""
+    """Splits each number into three digits of base _DIGIT, whose sums are exact."""
     if not _may_be_large(node.x):
         return None
     upper, low = _divmod(node.x, _DIGIT)
-    high, middle, low = (again(node, [digit, *node.inputs[1:]])[0] for digit in (*_divmod(upper, _DIGIT), low))
+    high, middle, low = (emit_again(node, [digit, *node.inputs[1:]])[0] for digit in (*_divmod(upper, _DIGIT), low))
     return [(high * _DIGIT + middle) * _DIGIT + low]
 
 
@@ -41,7 +41,7 @@ def _sum(node: Node) -> Rewritten:
 def _refuse_large(node: Node) -> Rewritten:
     if not _may_be_large(node.x):
         return None
-    (y,) = again(node, node.inputs)
+    (y,) = emit_again(node, node.inputs)
     meaning = f"this {node.op} of integers reaches 2**53, where onnxruntime rounds it. Cast its input to float64."
     return [runtime_assert((abs(y.astype("float32")) > _INEXACT).any(), meaning, y)]
 
@@ -65,7 +65,7 @@ def _power(node: Node) -> Rewritten:
     for _ in range(_EXPONENT_BITS):
         rest, bit = _divmod(rest, 2)
         power, square = power * (1 + bit * (square - 1)), square * square
-    return [op("Where", (exponent > -1) & ((rest == 0) | (abs(base) == 1)), power, again(node, node.inputs)[0])]
+    return [op("Where", (exponent > -1) & ((rest == 0) | (abs(base) == 1)), power, emit_again(node, node.inputs)[0])]
 
 
 def _divmod(x: Value, divisor: int) -> tuple[Value, Value]:
@@ -75,14 +75,14 @@ def _divmod(x: Value, divisor: int) -> tuple[Value, Value]:
 
 
 def _may_hold(x: Value, number: int) -> bool:
-    """Sizes are never negative."""
+    """Whether `x` may contain the negative `number`. A symbolic size cannot."""
     contents = x._type.contents
     return contents is None or any(item is None or (isinstance(item, int) and item == number) for item in contents)
 
 
 def _may_be_large(x: Value) -> bool:
     """Whether it is int64, and holds neither sizes nor narrow numbers."""
-    made = Result(x)
+    made = PatternValue(x)
     narrow = made.op == "Cast" and made.node is not None and made.node.x.dtype.itemsize <= 2
     contents = x._type.contents
     sizes = contents is not None and not all(isinstance(item, int) for item in contents) and None not in contents

@@ -3,8 +3,8 @@
 from builder._ir.array import core
 from builder._ir.node import Node
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.common import Result, with_opaque_input
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.common import PatternValue, with_opaque_input
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import patterns
 
 _HAS_OUTPUT_DTYPE = 21
@@ -12,21 +12,21 @@ _HAS_OUTPUT_DTYPE = 21
 
 @workaround(*patterns.MOVES)
 def _move_floats(node: Node) -> Rewritten:
-    breaks = node.y._graph.opset >= _HAS_OUTPUT_DTYPE and patterns.moved_int8(Result(node.y))
+    breaks = node.y._graph.opset >= _HAS_OUTPUT_DTYPE and patterns.moved_int8(PatternValue(node.y))
     return with_opaque_input(node, 0) if breaks else None
 
 
 @workaround("QuantizeLinear")
 def _dtype_by_zero_point(node: Node) -> Rewritten:
-    if not patterns.stated_int8(Result(node.y)):
+    if not patterns.stated_int8(PatternValue(node.y)):
         return None
     scale, zero = node.operands[1], node.input(2)
     if zero is None:
         zero = core.full(scale._graph, core.dims(scale), 0, node.y.dtype)
-    return again(node, [node.x, scale, zero], output_dtype=None)
+    return emit_again(node, [node.x, scale, zero], output_dtype=None)
 
 
 @workaround("QuantizeLinear")
 def _quantize_only_its_input(node: Node) -> Rewritten:
-    y = Result(node.y)
+    y = PatternValue(node.y)
     return with_opaque_input(node, 0) if patterns.spreading_quantization(y) or patterns.quantized_move(y) else None

@@ -1,6 +1,6 @@
 """The table of workarounds, which apply to every model that is written: for a session or for export.
 
-A workaround gets a node at the opset of its own, before it is converted to that of its graph. It gives values equal
+A workaround gets a node at the node's own opset, before it is converted to that of its graph. It gives values equal
 to the node's outputs, or None if the node is safe, or raises Unsupported. It never sees the nodes that it makes itself.
 """
 
@@ -37,7 +37,7 @@ def workaround(*ops: str, if_imported: bool = True, if_exported: bool = True) ->
     return register
 
 
-def again(node: Node, inputs: Sequence[Any], **changed: Any) -> Sequence[Value]:
+def emit_again(node: Node, inputs: Sequence[Any], **changed: Any) -> Sequence[Value]:
     """The node's op on other inputs, with some attributes changed, or removed by None."""
     results = emit_at(node.opset, node, inputs, **changed)
     if (made := results[0]._node) and made.op == node.op:

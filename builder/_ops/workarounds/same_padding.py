@@ -14,7 +14,7 @@ from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import PLAIN_CONVS, POOLS, Window, is_float, read_windows
 
 
@@ -25,10 +25,10 @@ def _convolution(node: Node) -> Rewritten:
     if pads is None:
         return None
     if _are_fixed(pads):
-        return again(node, node.inputs, auto_pad=None, pads=pads)
+        return emit_again(node, node.inputs, auto_pad=None, pads=pads)
     zero = None if node.op == "Conv" else node.input(2)
     padded = _padded(node.x, pads, None if zero is None else zero.reshape([]))
-    return again(node, [padded, *node.inputs[1:]], auto_pad=None)
+    return emit_again(node, [padded, *node.inputs[1:]], auto_pad=None)
 
 
 @workaround(*POOLS)
@@ -37,13 +37,13 @@ def _pool(node: Node) -> Rewritten:
     if pads is None:
         return None
     if _are_fixed(pads) and all(pad < kernel for pad, kernel in zip(pads, node.attr("kernel_shape") * 2, strict=True)):
-        return again(node, [node.x], auto_pad=None, ceil_mode=None, pads=pads)
+        return emit_again(node, [node.x], auto_pad=None, ceil_mode=None, pads=pads)
     if node.op == "MaxPool":
         return _max_of_padded(node, pads)
 
     def pooled(x: Value) -> Value:
         # The optimizer would fuse a Pad of +0.0 into the pool, which then refuses pads as large as its kernel.
-        return again(node, [_padded(x, pads, -0.0)], auto_pad=None, ceil_mode=None)[0]
+        return emit_again(node, [_padded(x, pads, -0.0)], auto_pad=None, ceil_mode=None)[0]
 
     if node.op == "LpPool" or node.attr("count_include_pad"):
         return [pooled(node.x)]
@@ -54,7 +54,7 @@ def _pool(node: Node) -> Rewritten:
 def _max_of_padded(node: Node, pads: Sequence[Any]) -> Sequence[Value]:
     x, rank = node.x, len(pads) // 2
     padded = _padded(x if is_float(x.dtype) else x.astype("float32"), pads, -np.inf)
-    y, *indices = again(node, [padded], auto_pad=None, ceil_mode=None, storage_order=None)
+    y, *indices = emit_again(node, [padded], auto_pad=None, ceil_mode=None, storage_order=None)
     if not indices:
         return [y.astype(x.dtype)]
     sizes, positions = _sizes(x, rank), op("Range", 0, op("Size", x), 1)
@@ -78,8 +78,8 @@ def _transposed_convolution(node: Node) -> Rewritten:
     begins, ends = zip(*map(_split, windows, totals), strict=True)
     if _are_fixed(totals):
         extras = [extra + max(-total, 0) for extra, total in zip(extras, totals, strict=True)]
-        return again(node, node.inputs, auto_pad=None, pads=begins + ends, output_padding=extras)
-    (full,) = again(node, node.inputs, auto_pad=None, output_padding=[window.stride - 1 for window in windows])
+        return emit_again(node, node.inputs, auto_pad=None, pads=begins + ends, output_padding=extras)
+    (full,) = emit_again(node, node.inputs, auto_pad=None, output_padding=[window.stride - 1 for window in windows])
     sizes = _sizes(node.x, len(windows))
     stops = [begin + size * window.stride for begin, size, window in zip(begins, sizes, windows, strict=True)]
     return [op("Slice", full, begins, stops, list(range(2, 2 + len(windows))))]
@@ -124,7 +124,7 @@ def _windows(node: Node) -> list[Window]:
 
 
 def _sizes(x: Value, rank: int) -> list[Any]:
-    """Those of the `rank` spatial axes."""
+    """The sizes of the `rank` spatial axes."""
     return [x.length(2 + axis) for axis in range(rank)] if x.shape is None else core.dims(x)[2:]
 
 

@@ -4,27 +4,27 @@ from builder._ir.array import core, shapes
 from builder._ir.node import Node
 from builder._ops.families.slicing import pads_of_every_axis
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.common import Result
-from builder._ops.workarounds.registry import again, workaround
+from builder._ops.workarounds.common import PatternValue
+from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import patterns
 
 
 @workaround("MatMul")
 def _by_a_column(node: Node) -> Rewritten:
-    if not patterns.transposed_matrix_by_vector(Result(node.y)):
+    if not patterns.transposed_matrix_by_vector(PatternValue(node.y)):
         return None
     matrix, vector = node.operands
-    return [again(node, [matrix, vector.unsqueeze(1)])[0].squeeze(-1)]
+    return [emit_again(node, [matrix, vector.unsqueeze(1)])[0].squeeze(-1)]
 
 
 @workaround("Resize")
 def _resize_after_flattening(node: Node) -> Rewritten:
     """No Transpose moves past a Flatten, which copies nothing."""
-    if not patterns.transposed_resize(Result(node.y)):
+    if not patterns.transposed_resize(PatternValue(node.y)):
         return None
-    return again(node, [shapes.reshape_like(core.op("Flatten", node.x, axis=0), node.x), *node.inputs[1:]])
+    return emit_again(node, [shapes.reshape_like(core.op("Flatten", node.x, axis=0), node.x), *node.inputs[1:]])
 
 
 @workaround("Pad")
 def _pad_every_axis(node: Node) -> Rewritten:
-    return None if node.input(3) is None else again(node, [node.x, pads_of_every_axis(node), node.input(2)])
+    return None if node.input(3) is None else emit_again(node, [node.x, pads_of_every_axis(node), node.input(2)])

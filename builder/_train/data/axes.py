@@ -45,8 +45,8 @@ class Axes:
         if isinstance(size, int) or len(size.terms) > 1:
             return False
         ((symbols, coefficient),) = size.terms
-        if size.joins:
-            return all(map(self.is_plain, size.joins))
+        if size.broadcast_of:
+            return all(map(self.is_plain, size.broadcast_of))
         return coefficient == len(symbols) == 1 and symbols[0] in self._axis
 
     def is_opaque(self, size: Size) -> bool:

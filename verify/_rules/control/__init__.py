@@ -1,4 +1,4 @@
-"""The ops with subgraphs. A rule here gives whole types, and takes and gives None for an unknown one."""
+"""The ops with subgraphs. A check here gives whole types, and takes and gives None for an unknown one."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from verify._rules.control.scan import check_scan, check_sequence_map
 from verify._signature import check_dtypes, check_output
 from verify._site import Site
 
-CONTROL_RULES: dict[str, Callable[[Site, Bodies], Types]] = {
+CONTROL_CHECKS: dict[str, Callable[[Site, Bodies], Types]] = {
     "If": check_if,
     "Loop": check_loop,
     "Scan": check_scan,
@@ -21,7 +21,7 @@ CONTROL_RULES: dict[str, Callable[[Site, Bodies], Types]] = {
 
 def control_types(site: Site, bodies: Bodies) -> Types:
     check_dtypes(site)
-    types = [type_ and evolve(type_, contents=None) for type_ in CONTROL_RULES[site.op](site, bodies)]
+    types = [type_ and evolve(type_, contents=None) for type_ in CONTROL_CHECKS[site.op](site, bodies)]
     for index, type_ in enumerate(types):
         if type_:
             check_output(site, index, type_)

@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from verify._constraints import error
+from verify._catalogue import error
 from verify._rules.control.common import (
     Bodies,
     Types,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._site import Site
 from verify._sizes import Size, differ, shapes_differ
 from verify._types import Type
@@ -25,7 +25,7 @@ class Bodies(Protocol):
     def loops_around(self) -> int: ...
 
     def walk(self, name: str, inputs: Sequence[Type | None], *, reached: bool = True, loop: bool = False) -> Types:
-        """Checks a subgraph, and gives its outputs. A further walk of a `loop` stands for its later trips."""
+        """Checks a subgraph, and gives its outputs. A further walk of a `loop` stands for its later iterations."""
 
     def has_error(self, name: str) -> bool: ...
 

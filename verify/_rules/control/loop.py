@@ -1,9 +1,9 @@
-"""Loop, whose carried values may change their shapes from trip to trip."""
+"""Loop, whose carried values may change their shapes from iteration to iteration."""
 
 from attrs import evolve
 from onnx import GraphProto
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.control.common import (
     Bodies,
     Types,
@@ -78,7 +78,7 @@ def _check_condition(site: Site, body: GraphProto, condition: Type | None) -> bo
 
 
 def _widen(state: Type | None, result: Type | None, widened: set[Size]) -> Type | None:
-    """The type of a carried value on any trip. `widened` holds the sizes that already stand for all trips."""
+    """The type of a carried value on any iteration. `widened` holds the sizes that already stand for all iterations."""
     if not state or not result or state.shape is None or result.shape is None or len(state.shape) != len(result.shape):
         return shapeless(state)
     shape = tuple(a if a == b or a in widened else unknown() for a, b in zip(state.shape, result.shape, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
-from verify._constraints import error, warning
+from verify._catalogue import error, warning
 from verify._rules.control.common import (
     Bodies,
     Types,

@@ -1,6 +1,6 @@
 """Ops on which onnx's inference gives a false shape, or ends the process."""
 
-from verify._rules.common import ShapeRule, Shapes
+from verify._rules.common import OpCheck, Shapes
 from verify._rules.settings import check_choices
 from verify._site import Site
 from verify._sizes import unknowns
@@ -13,4 +13,4 @@ def _normalize_strings(site: Site) -> Shapes:
     return [unknowns(len(shape))] if shape and not all(isinstance(size, int) for size in shape) else None
 
 
-RULES: dict[str, ShapeRule] = {"StringNormalizer": _normalize_strings}
+CHECKS: dict[str, OpCheck] = {"StringNormalizer": _normalize_strings}
