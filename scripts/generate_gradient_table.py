@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from builder._onnx.subgraphs import CONTROL_FLOW
+from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._ops.decompositions import DECOMPOSITIONS
 from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, REMARKS, ZERO
 from builder._ops.versions import NEWEST_REVIEWED
@@ -31,9 +31,9 @@ def place(op: str) -> tuple[str, str] | None:
         return "zero", ZERO[op]
     if op in REFUSED:
         return "refused", REFUSED[op]
-    if op not in CONTROL_FLOW and not (has_floats(op, "inputs") and has_floats(op, "outputs")):
+    if op not in SUBGRAPH_READERS and not (has_floats(op, "inputs") and has_floats(op, "outputs")):
         return None
-    if any(op in table for table in (INPUT_RULES, JOINT_RULES, DECOMPOSITIONS, CONTROL_FLOW, REMARKS)):
+    if any(op in table for table in (INPUT_RULES, JOINT_RULES, DECOMPOSITIONS, SUBGRAPH_READERS, REMARKS)):
         return "yes", REMARKS.get(op, "")
     raise LookupError(f"{op} passes floats on, but has no rule, no decomposition and no reason for that.")
 

@@ -32,7 +32,7 @@ from builder._models.export import check_opset, export
 from builder._models.importing.model import import_model
 from builder._models.saving import save
 from builder._onnx.reader import Reader
-from builder._onnx.subgraphs import CONTROL_FLOW
+from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._runtime.evaluate import Evaluator
 from builder._runtime.feeds import Feeds, check_arrays
 from builder._util.collector import collector_paused
@@ -165,8 +165,8 @@ class Builder:
         graph = self._graph
         with graph.journal:
             results = graph.emit(op_type, inputs, attrs or {}, int(outputs), self.opset)
-            if op_type in CONTROL_FLOW and (node := results[0]._node):
-                results = CONTROL_FLOW[op_type](Reader(graph, self.opset), node.inputs, node.attrs)
+            if op_type in SUBGRAPH_READERS and (node := results[0]._node):
+                results = SUBGRAPH_READERS[op_type](Reader(graph, self.opset), node.inputs, node.attrs)
         return tuple(results)
 
     def custom_op(

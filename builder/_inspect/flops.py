@@ -89,7 +89,7 @@ def _attention(node: Node) -> Size:
 _MULTIPLY_ADDS: dict[str, Callable[[Node], Size]] = {
     **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], _matmul),
     **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv", "DeformConv", "CausalConvWithState"], _conv),
-    **dict.fromkeys(["RNN", "GRU", "LSTM"], _recurrent),
+    **dict.fromkeys(traits.RECURRENT, _recurrent),
     "Gemm": _gemm,
     "ConvTranspose": lambda node: elements(node.x) * _sizes(node.input(1), 1),
     "Attention": _attention,

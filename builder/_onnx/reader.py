@@ -17,7 +17,7 @@ from builder._ir.graph import Graph
 from builder._ir.node import Node, next_serial
 from builder._ir.value import Value
 from builder._onnx.header import all_nodes, function_key
-from builder._onnx.subgraphs import CONTROL_FLOW
+from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._util.errors import BuildError
 from builder._util.origin import Origin, layer_of
 from verify._exports import (
@@ -113,8 +113,8 @@ class Reader:
         if proto.op_type == "Constant":
             return [self._constant(attrs)]
         count = max((index + 1 for index, name in enumerate(proto.output) if name), default=1)
-        if proto.op_type in CONTROL_FLOW:
-            return CONTROL_FLOW[proto.op_type](self, inputs, attrs)
+        if proto.op_type in SUBGRAPH_READERS:
+            return SUBGRAPH_READERS[proto.op_type](self, inputs, attrs)
         if not _settle_dtypes(find_schema(proto.op_type, self.opset), inputs):
             return self._foreign(proto, inputs)
         return self.standard(proto.op_type, inputs, attrs, count)
@@ -171,7 +171,7 @@ class Reader:
                 return self._is_keepable(inner)
             schema = find_schema(node.op_type, self.opset) if node.domain in STANDARD else None
             return bool(
-                schema and (schema.deterministic or schema.op in CONTROL_FLOW) and schema.op not in _ALWAYS_INLINED
+                schema and (schema.deterministic or schema.op in SUBGRAPH_READERS) and schema.op not in _ALWAYS_INLINED
             )
 
         if (key := function_key(function)) not in self.keepable:

@@ -136,7 +136,7 @@ def _sequence_map(reader: Reader, inputs: Any, attrs: Attrs) -> Sequence[Value]:
     return loops.close(body, nexts, [], op("SequenceLength", inputs[0]))[0]
 
 
-CONTROL_FLOW: dict[str, Callable[[Reader, Any, Attrs], Sequence[Value]]] = {
+SUBGRAPH_READERS: dict[str, Callable[[Reader, Any, Attrs], Sequence[Value]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,

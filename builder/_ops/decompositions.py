@@ -24,6 +24,7 @@ def decomposition(*ops: str) -> Callable[[Decomposition], Decomposition]:
             results = function(node)
             return [results] if isinstance(results, Value) else results[: len(node.outputs)]
 
+        assert DECOMPOSITIONS.keys().isdisjoint(ops), f"two decompositions for one of {ops}"
         DECOMPOSITIONS.update(dict.fromkeys(ops, each_output))
         return function
 

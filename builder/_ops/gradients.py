@@ -33,7 +33,8 @@ def gradient(*ops: str, of: int = 0) -> Callable[[AnyInputRule], AnyInputRule]:
 
     def register(rule: AnyInputRule) -> AnyInputRule:
         for op in ops:
-            INPUT_RULES.setdefault(op, {})[of] = rule
+            assert of not in INPUT_RULES.setdefault(op, {}), f"two gradient rules for input {of} of {op}"
+            INPUT_RULES[op][of] = rule
         return rule
 
     return register

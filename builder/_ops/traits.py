@@ -21,7 +21,7 @@ ELEMENTWISE = UNARY | BROADCASTING
 VIEWS = _ops("Flatten Identity Reshape Squeeze Unsqueeze")
 # The second input holds positions in the first.
 INDEXING = _ops("Gather GatherElements GatherND Scatter ScatterElements ScatterND")
-# They move, convert or make up data, with no arithmetic.
+# The op moves, converts or generates data, with no arithmetic.
 DATA_MOVEMENT = (
     VIEWS
     | INDEXING
@@ -44,5 +44,5 @@ WINDOWED = _ops("AveragePool Conv ConvInteger ConvTranspose LpPool MaxPool")
 RECURRENT = _ops("GRU LSTM RNN")
 LOSSES = _ops("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
 CONTROL_FLOW = _ops("If Loop Scan")
-# They draw numbers at every run, and take a seed. Dropout draws only in training mode.
+# The op draws numbers at every run, and takes a seed. Dropout draws only in training mode.
 RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

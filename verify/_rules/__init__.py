@@ -5,6 +5,9 @@ from pkgutil import iter_modules
 
 from verify._rules.common import OpCheck
 
-_FAMILIES = [import_module(module.name) for module in iter_modules(__path__, f"{__name__}.")]
+CHECKS: dict[str, OpCheck] = {}
 
-CHECKS: dict[str, OpCheck] = {op: check for family in _FAMILIES for op, check in getattr(family, "CHECKS", {}).items()}
+for _family in iter_modules(__path__, f"{__name__}."):
+    for _op, _check in getattr(import_module(_family.name), "CHECKS", {}).items():
+        assert _op not in CHECKS, f"{_family.name} has a second check for {_op}"
+        CHECKS[_op] = _check

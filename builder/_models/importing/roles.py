@@ -38,9 +38,9 @@ _SETTINGS = {
     "Upsample": [1],
 }
 _ALL_SETTINGS = ("QLinearConv", "QLinearMatMul", "NonMaxSuppression", "OneHot")
-# Their first input has the role of their output.
+# The first input of these ops has the role of their output.
 _CARRIERS = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand")
-# Their inputs have the role of their output, if it is computed from constants and shapes alone.
+# The inputs of these ops have the role of their output, if it is computed from constants and shapes alone.
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Floor", "Ceil", "Reciprocal")
 # onnxruntime's own quantized ops, such as QGemm and MatMulNBits.
 _QUANTIZED = re.compile("^Q[A-Z]|[Qq]uant|NBits|Integer|Bnb4")

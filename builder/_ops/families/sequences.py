@@ -15,6 +15,7 @@ from builder._ops.versions import Rewritten, Unsupported, down_from
 # Gradients
 
 
+# Autodiff differentiates a Loop itself. Its one limit concerns sequences.
 REMARKS["Loop"] = "Refused for a body that reads a sequence that it carries. See [Loops](loops.md#gradients)."
 
 
