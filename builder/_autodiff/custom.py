@@ -8,14 +8,13 @@ import onnx
 from attrs import evolve
 
 from builder._ir.array import shapes
+from builder._ir.copy import Copy
 from builder._ir.foreign import UNKNOWN, foreign_node, qualified
 from builder._ir.graph import Graph
 from builder._ir.literals import lift
 from builder._ir.node import CustomGradient, Node
 from builder._ir.public_nodes import Node as NodeView
-from builder._ir.replay import Replay
 from builder._ir.value import Value
-from builder._ir.walk import Live
 from builder._ops.cotangents import cast, zeros_like
 from builder._util.errors import BuildError
 from builder._util.journal import check_name
@@ -74,12 +73,13 @@ def custom_op(
 
 
 def apply_rule(node: Node, rule: CustomGradient, cotangents: Mapping[Value, Value]) -> list[tuple[Value, Value]]:
-    live = Live(rule.outputs, within=rule, rules=True)
-    pairs = [(y, formal) for y, formal in zip(node.outputs, rule.cotangents, strict=True) if formal in live.values]
-    given = {g: cast(cotangents[y] if y in cotangents else zeros_like(y), y.dtype) for y, g in pairs}
-    replay = Replay(node.y._graph, live, given)
-    replay.run(rule)
-    return [(x, replay[g]) for x, g in zip(rule.targets, rule.outputs, strict=True)]
+    """Copies a user's rule into the open frame. Returns each of the rule's targets with its gradient."""
+    copy = Copy(node.y._graph, rule.outputs, within=rule)
+    for y, formal in zip(node.outputs, rule.cotangents, strict=True):
+        if formal in copy.live.values:
+            copy[formal] = cast(cotangents[y] if y in cotangents else zeros_like(y), y.dtype)
+    copy.run(rule)
+    return list(zip(rule.targets, copy.outputs, strict=True))
 
 
 def _check_domain(domain: str, instead: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from builder._autodiff.cotangent import Cotangent
-from builder._autodiff.tape import Trip, tape
+from builder._autodiff.tape import recompute, tape
 from builder._ir import loops
 from builder._ir.array import core, shapes
 from builder._ir.node import Body, Node
@@ -60,10 +60,11 @@ class _Backward:
         with graph.inside(body):
             self._index = last - body.index
             seeds |= {at: Cotangent(core.op("Gather", g, self._index)) for at, g in given.items() if at not in seeds}
-            self._trip = trip = Trip(forward, [forward.outputs[at] for at in seeds], self._index)
+            trip, self._placeholders = recompute(forward, [forward.outputs[at] for at in seeds], self._index)
+            self._trip = trip
             outer = [forward.sources.get(x, x) for x in trip.live.leaves if x in active and x not in forward.initial]
             self._captures = {trip[x]: x for x in outer}
-            ys = [trip[forward.outputs[at]] for at in seeds]
+            ys = trip.outputs
             self._gathers = [node for node in Live(ys, within=body).nodes_in(body) if self._takes_rows(node)]
             starts = {trip[x]: x for x in carried if x in trip.live.values}
             xs = [*starts, *self._captures, *(node.y for node in self._gathers)]
@@ -82,7 +83,7 @@ class _Backward:
         with self._graph.inside(self._body):
             collected = [value for node in gathers for value in (self._flows[node.y].masked(), node.operands[1])]
         needed = Live([*self._nexts.values(), *collected], within=self._body)
-        if any(value in needed.values for value in self._trip.lost):
+        if any(value in needed.values for value in self._placeholders):
             raise Unsupported("Its body reads a sequence that it carries. Only append to one, or carry a tensor.")
         results, stacks = loops.close(self._body, self._nexts, collected, self._trips)
         finals: dict[Value | None, Value] = dict(zip(self._nexts, results, strict=True))

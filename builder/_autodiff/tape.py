@@ -1,6 +1,6 @@
-"""One trip of a loop, made again inside its backward pass.
+"""Recomputes one iteration of a loop inside its backward pass.
 
-The forward loop hands out only what it carried and what it drew at random. The rest is recomputed, so a loop
+The forward loop saves only its carried values and its random numbers. The rest is recomputed, so a loop
 with fixed carried shapes needs only stacks, whatever its branches and inner loops do.
 """
 
@@ -10,72 +10,79 @@ from functools import cache
 from builder._ir import branches, loops
 from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.copy import Copy, CopyHooks
 from builder._ir.node import Body, Node
-from builder._ir.replay import Replay
 from builder._ir.value import Value
-from builder._ir.walk import Live
 from builder._ops.versions import Unsupported
 from verify._exports import BOOL, Type, elem_type, unknown
 
 
-class Trip(Replay):
-    """The values that `outputs` had in trip `index` of `body`. Sequences that it carried are `lost`."""
+def recompute(body: Body, outputs: Sequence[Value], index: Value) -> tuple[Copy, list[Value]]:
+    """Copies `outputs` into the open frame, with the values that they had in iteration `index` of `body`.
 
-    def __init__(self, body: Body, outputs: Sequence[Value], index: Value) -> None:
-        super().__init__(index._graph, Live(outputs, within=body, rules=True), {body.index: index})
-        self.steady = cache(loops.LoopInvariantSizes)
-        self.lost: list[Value] = []
+    Also returns the placeholders for the sequences that the loop carried, which cannot be recovered.
+    """
+    reader = _ReadFromTape(body)
+    copy = Copy(index._graph, outputs, [reader], within=body)
+    copy[body.index] = index
+    copy.copy_leaves()  # here, and not inside some branch
+    copy.run(body)
+    return copy, reader.placeholders
+
+
+class _ReadFromTape(CopyHooks):
+    """Replaces the carried values and the random numbers of an iteration by those that the forward loop saved."""
+
+    def __init__(self, body: Body) -> None:
+        self.placeholders: list[Value] = []
         self._body = body
-        for leaf in self.live.leaves:
-            self[leaf]  # here, and not inside some branch
-        self.run(body)
+        self._invariant_sizes = cache(loops.LoopInvariantSizes)
 
-    def outer(self, value: Value) -> Value:
-        body = self._body
+    def leaf(self, value: Value) -> Value | None:
+        body, copy, graph = self._body, self.copy, self.copy.graph
         if value in body.sources:
-            return op("Gather", self[body.sources[value]], self[body.index])
+            return op("Gather", copy[body.sources[value]], copy[body.index])
         if value not in body.initial:
-            return super().outer(value)
+            return None
         if body.outputs[body.position[value]] is value:
-            return self.graph.assume(body.initial[value], value._type, stop_gradient=True)
+            return graph.assume(body.initial[value], value._type, stop_gradient=True)
         if value._type.containers:
-            self.lost.append(self.graph.formal(self.graph.frame, value.name, value._type))
-            return self.lost[-1]
-        return self._recall(value)
+            self.placeholders.append(graph.formal(graph.frame, value.name, value._type))
+            return self.placeholders[-1]
+        return self._saved(value)
 
-    def copy_node(self, node: Node) -> Sequence[Value]:
+    def before_node(self, node: Node) -> Sequence[Value] | None:
         if node.schema.deterministic or node.rule or (node.op == "Dropout" and node.input(2) is None):
-            return super().copy_node(node)
+            return None
         if node.foreign:
             raise Unsupported(
                 f"Its backward pass would run {node} again, which may give other results. "
                 "If it does not, say so by giving it a rule with b.register_gradient."
             )
-        return self._dropout(node) if node.op == "Dropout" else [self._recall(y) for y in node.outputs]
+        return self._dropout(node) if node.op == "Dropout" else [self._saved(y) for y in node.outputs]
 
     def _dropout(self, node: Node) -> Sequence[Value]:
-        x, ratio, training = (None if value is None else self[value] for value in node.inputs)
+        x, ratio, training = self.copy.inputs_of(node)
         assert x is not None
         if len(node.outputs) == 1:
-            node.outputs.append(Value(self.graph, f"{node.y.name}.mask", Type(BOOL, x._type.shape), "result", node))
+            node.outputs.append(Value(x._graph, f"{node.y.name}.mask", Type(BOOL, x._type.shape), "result", node))
         dropped = op("Where", training, 0.5 if ratio is None else ratio, 0).astype(x.dtype)
-        mask = self._recall(node.outputs[1])
+        mask = self._saved(node.outputs[1])
         return [op("Where", mask, x / (1 - dropped), 0), mask]
 
-    def _recall(self, value: Value) -> Value:
+    def _saved(self, value: Value) -> Value:
         """A value of the body, or of a frame inside it, as the forward pass had it."""
-        frame = value._frame
+        frame, graph = value._frame, self.copy.graph
         if not isinstance(frame, Body):
-            return self.graph.assume(self._recall(branches.slot(self.graph, value)), value._type)
-        kept = tape(value, self.steady(frame))
-        kept = kept if frame is self._body else self._recall(kept)
-        return self.graph.assume(
-            op("SequenceAt" if kept._type.containers else "Gather", kept, self[frame.index]), value._type
-        )
+            return graph.assume(self._saved(branches.slot(graph, value)), value._type)
+        kept = tape(value, self._invariant_sizes(frame))
+        kept = kept if frame is self._body else self._saved(kept)
+        row = op("SequenceAt" if kept._type.containers else "Gather", kept, self.copy[frame.index])
+        return graph.assume(row, value._type)
 
 
-def tape(value: Value, steady: loops.LoopInvariantSizes) -> Value:
-    """The output of the value's loop that holds it for each trip: a stack, or a sequence if its shape changes."""
+def tape(value: Value, invariant: loops.LoopInvariantSizes) -> Value:
+    """Makes a loop save `value` in each iteration. Returns the new output: a stack, or a sequence if shapes vary."""
     graph, body = value._graph, value._frame
     assert isinstance(body, Body)
     assert body.owner
@@ -86,7 +93,7 @@ def tape(value: Value, steady: loops.LoopInvariantSizes) -> Value:
         raise Unsupported(
             "A loop inside it draws random numbers of changing shape. Draw them with nn.Dropout, or outside."
         )
-    if steady.holds(value._type.shape):
+    if invariant.holds(value._type.shape):
         type_ = loops.stack_type(value._type, unknown())
     else:
         with graph.inside(node.frame):

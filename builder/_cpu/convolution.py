@@ -1,4 +1,4 @@
-"""Conv as matrix products on turned images, chosen by an estimate of a whole step's cost.
+"""Conv as matrix products on images in HWNC order, chosen by an estimate of a whole step's cost.
 
 Costs are in multiply-adds for one image, forward and backward together.
 """
@@ -18,41 +18,47 @@ from builder._ir.value import Value
 from builder._ops.families.conv import LARGE_IMAGE
 from verify._exports import FLOAT32, Array, Window, read_windows
 
-_LEAST_WORK = 50_000  # below it, starting the extra ops costs more than they save
-_LONGEST_SIDE = 128  # the matrices grow with its square, and beyond it they never pay
+_MIN_WORK = 50_000  # below it, starting the extra ops costs more than they save
+_MAX_SIDE = 128  # the matrices grow with its square, and beyond it they never pay
 _DIRECT = 1.4  # how much slower than a matrix product Conv and its gradients run
 _SMALL_DIRECT = 3  # the same on small images, where the kernel's gradient is a Conv with a large window
 _THIN = 2  # how much slower than a large product that with a transform's small matrix runs
-_LEAST_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
+_MIN_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
 _TRAFFIC = 25  # the cost of writing an element and reading it back
 
 
-def lowered(node: Node, layout: Layout, input_varies: bool, stored: Array | None) -> Value | None:
-    """`stored` is the kernel's array, if the kernel is a weight and not computed from one."""
+def lowered(node: Node, layout: Layout, input_needs_gradient: bool, stored: Array | None) -> Value | None:
+    """Returns the result of a Conv as matrix products, or None if the Conv itself is faster.
+
+    `stored` is the kernel's array, if the kernel is a weight and not computed from one.
+    """
     x, w, *bias = node.operands
     if not (is_image(x) and is_image(node.y) and core.fixed_shape(w)) or node.attr("group") != 1:
         return None
     windows = read_windows(node.attr, w.shape[2:])
-    if w.size * math.prod(node.y.shape[2:]) < _LEAST_WORK or any(window.same for window in windows):
+    if w.size * math.prod(node.y.shape[2:]) < _MIN_WORK or any(window.same for window in windows):
         return None
     filters, *patch = w.shape
-    if not input_varies and math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1:
+    if not input_needs_gradient and math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1:
         y = _by_patches(x, w, windows)
     elif plan := _cheapest(x, w, windows, _direct_cost(node, x in layout), stored is not None and _is_dense(stored)):
-        y = _by_tiles(layout.turned(x), w, *plan)
+        y = _by_tiles(layout.to_hwnc(x), w, *plan)
     else:
         return None
-    return layout.restored(y + per_channel(bias[0], y) if bias else y, node.y)
+    return layout.to_nchw(y + per_channel(bias[0], y) if bias else y, node.y)
 
 
 def _is_dense(kernel: Array) -> bool:
-    """Tiles of two add taps up, so a zero tap, as in a masked or pruned kernel, hides its input only up to rounding."""
+    """Whether a kernel is neither masked nor pruned.
+
+    Tiles of two outputs add taps up, so in them a zero tap hides its input only up to rounding.
+    """
     used = np.count_nonzero(kernel, axis=(2, 3))
-    return bool(used.sum() >= _LEAST_DENSITY * np.count_nonzero(used) * kernel[0, 0].size)
+    return bool(used.sum() >= _MIN_DENSITY * np.count_nonzero(used) * kernel[0, 0].size)
 
 
 def _by_patches(x: Value, w: Value, windows: Sequence[Window]) -> Value:
-    """For a first layer: its few channels make small patches, and need no gradient."""
+    """Convolves by im2col. That suits a first layer, whose few channels make small patches and need no gradient."""
     batch, channels, height, width = core.dims(x)
     down, across = windows
     counts = down.count(height), across.count(width)
@@ -93,20 +99,20 @@ def _is_identity(matrix: Array) -> bool:
     return np.array_equal(matrix, np.eye(len(matrix)))
 
 
-def _direct_cost(node: Node, is_turned: bool) -> float:
+def _direct_cost(node: Node, is_hwnc: bool) -> float:
     w = node.operands[1]
     before, after = (math.prod(core.dims(value)[1:]) for value in (node.x, node.y))
     patches: float = after * int(w.size) / int(w.shape[0]) ** 2
-    turns: float = (4 if is_turned else 1) * (before + after)
+    transposes: float = (4 if is_hwnc else 1) * (before + after)
     slowdown = _DIRECT if before >= LARGE_IMAGE else _SMALL_DIRECT
-    return 3 * patches * (int(w.shape[0]) * slowdown + _TRAFFIC) + turns * _TRAFFIC
+    return 3 * patches * (int(w.shape[0]) * slowdown + _TRAFFIC) + transposes * _TRAFFIC
 
 
 def _cheapest(
     x: Value, w: Value, windows: Sequence[Window], limit: float, in_pairs: bool
 ) -> tuple[Tiling, Tiling] | None:
     (batch, channels, height, width), filters = core.dims(x), int(w.shape[0])
-    if max(height, width, *(window.kernel for window in windows)) > _LONGEST_SIDE:
+    if max(height, width, *(window.kernel for window in windows)) > _MAX_SIDE:
         return None
 
     def transform(matrix: Array, others: int) -> float:

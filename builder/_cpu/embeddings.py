@@ -1,21 +1,53 @@
 """The gradient of an embedding. ScatterElements takes 10 ns for each element, and Gather copies whole rows."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.copy import CopyHooks
 from builder._ir.literals import lift
+from builder._ir.node import Node
 from builder._ir.value import Value
-from verify._exports import INT64
+from builder._passes.simplify import Identities
+from verify._exports import FLOAT32, INT64
 
-FEW_ROWS = 64
+_FEW_ROWS = 64
 
 
-def by_product(g: Value, positions: Value, rows: int, guards: str | None) -> Value:
-    """For a table of few rows. A NaN in `g` spreads to all of them."""
+class EmbeddingGradients(CopyHooks):
+    """Replaces a ScatterElements that makes one of the `cotangents` by adding whole rows to a matrix of zeros."""
+
+    def __init__(self, cotangents: set[Value], identities: Identities) -> None:
+        self.assumes_finite_gradients = False
+        self._cotangents, self._identities = cotangents, identities
+
+    def before_node(self, node: Node) -> Sequence[Value] | None:
+        if node.op != "ScatterElements" or node.y not in self._cotangents:
+            return None
+        table, indices, g = node.operands
+        zeros, shape = table._node, core.fixed_shape(table)
+        is_sum = node.attr("reduction") == "add" and node.attr("axis") == 0 and core.same_shape(indices, g)
+        if not (is_sum and zeros and zeros.op == "ConstantOfShape") or np.any(zeros.attrs.get("value")):
+            return None
+        expand, g = self._identities.producer(self.copy[indices], "Expand"), self.copy[g]
+        if not (expand and shape and len(shape) == 2 and g.dtype == FLOAT32):
+            return None
+        if g.shape[1] != shape[1] or expand.x.shape != (g.shape[0], 1):
+            return None
+        self.assumes_finite_gradients |= shape[0] <= _FEW_ROWS
+        form = _by_product if shape[0] <= _FEW_ROWS else _by_first_uses
+        return [core.shaped_like(form(g, expand.x.ravel().astype("int64"), shape[0], node.guards), node.y)]
+
+
+def _by_product(g: Value, positions: Value, rows: int, guards: str | None) -> Value:
+    """Multiplies `g` by a one-hot matrix, for a table of few rows. A NaN in `g` spreads to all rows."""
     chosen = core.guard(op("Gather", core.arange(g._graph, rows), positions), guards)
     return op("Gemm", (core.arange(g._graph, rows).unsqueeze(1) == chosen).astype(g.dtype), g)
 
 
-def by_first_uses(g: Value, positions: Value, rows: int, guards: str | None) -> Value:
+def _by_first_uses(g: Value, positions: Value, rows: int, guards: str | None) -> Value:
     """Only the repeats of a position are scattered, onto its first use. The table then gathers from those."""
     count = core.dims(g)[0]
     uses = core.arange(g._graph, count)

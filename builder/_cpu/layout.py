@@ -1,7 +1,7 @@
-"""Images as [height, width, batch, channels].
+"""Images in HWNC order: [height, width, batch, channels].
 
-There a convolution is a few large matrix products, and neighbouring pixels are long runs of memory. An image
-stays so through the ops between convolutions, and is turned back only for a reader that needs ONNX's order.
+In that order a convolution is a few large matrix products, and neighbouring pixels are long runs of memory. An image
+keeps the order through the ops between convolutions, and is transposed back only for a reader that needs ONNX's NCHW.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,70 +10,62 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.versions import Rewritten
 from verify._exports import FLOAT32
 
-_ELEMENTWISE = frozenset(
-    [
-        *[
-            "Abs",
-            "Add",
-            "Clip",
-            "Div",
-            "Elu",
-            "Erf",
-            "Exp",
-            "Gelu",
-            "HardSigmoid",
-            "HardSwish",
-            "LeakyRelu",
-            "Mish",
-            "Mul",
-        ],
-        *["Neg", "Pow", "PRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Sqrt", "Sub", "Tanh"],
-    ]
+# The elementwise ops that are common between convolutions. Any other op reads the image in NCHW order.
+_KEEP_LAYOUT = frozenset(
+    """Abs Add Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Mul Neg Pow PRelu Relu Selu Sigmoid
+    Softplus Sqrt Sub Tanh""".split()  # noqa: SIM905
 )
 
 
 def is_image(value: Value) -> bool:
-    """Whether it is float32 [N, C, H, W] with all sizes but N known."""
+    """Whether `value` is float32 [N, C, H, W] with all sizes but N known."""
     shape = value._type.shape
     fixed = shape is not None and len(shape) == 4 and all(isinstance(size, int) and size for size in shape[1:])
     return fixed and value.dtype == FLOAT32 and not value._type.containers
 
 
 def per_channel(vector: Value, image: Value) -> Value:
-    """Repeated over the batch: onnxruntime broadcasts slowly in runs as short as the channels."""
+    """Repeats a vector of channels over the batch: onnxruntime broadcasts slowly in runs as short as the channels."""
     return op("Expand", vector.ravel(), core.dims(image)[2:])
 
 
 class Layout:
+    """Tracks the values that also exist in HWNC order."""
+
     def __init__(self) -> None:
-        self._turned: dict[Value, Value] = {}  # from ONNX's order to ours
+        self._hwnc: dict[Value, Value] = {}  # each NCHW value, to the HWNC image that it is transposed from
 
     def __contains__(self, value: Value) -> bool:
-        return value in self._turned
+        return value in self._hwnc
 
-    def turned(self, value: Value) -> Value:
-        return self._turned[value] if value in self._turned else _swap_halves(value)
+    def to_hwnc(self, value: Value) -> Value:
+        return self._hwnc[value] if value in self._hwnc else _swap_halves(value)
 
-    def restored(self, image: Value, like: Value) -> Value:
+    def to_nchw(self, image: Value, like: Value) -> Value:
         value = core.shaped_like(_swap_halves(image), like)
-        self._turned[value] = image
+        self._hwnc[value] = image
         return value
 
-    def through(self, node: Node) -> Value | None:
-        """The output of a node that reads a turned image, if it can be computed from that."""
+    def propagate(self, node: Node) -> Rewritten:
+        """Computes a node in HWNC order, if one of its inputs is in that order and its op allows it."""
+        y = self._in_hwnc(node) if any(x in self for x in node.operands) else None
+        return None if y is None else [core.shaped_like(y, node.y)]
+
+    def _in_hwnc(self, node: Node) -> Value | None:
         if node.op in ("ReduceMean", "ReduceSum", "GlobalAveragePool"):
             return self._reduced(node)
         if not is_image(node.y):
             return None
         if node.op == "Concat" and node.attr("axis") in (1, -3) and all(map(is_image, node.operands)):
-            return self.restored(op("Concat", *map(self.turned, node.operands), axis=3), node.y)
-        image = next((self._turned[x] for x in node.operands if x in self and core.same_shape(x, node.y)), None)
-        if node.op not in _ELEMENTWISE or image is None:
+            return self.to_nchw(op("Concat", *map(self.to_hwnc, node.operands), axis=3), node.y)
+        image = next((self._hwnc[x] for x in node.operands if x in self and core.same_shape(x, node.y)), None)
+        if node.op not in _KEEP_LAYOUT or image is None:
             return None
         inputs = [None if x is None else self._operand(x, image) for x in node.inputs]
-        return self.restored(node.y._graph.emit(node.op, inputs, node.attrs, 1, node.opset)[0], node.y)
+        return self.to_nchw(node.y._graph.emit(node.op, inputs, node.attrs, 1, node.opset)[0], node.y)
 
     def _operand(self, x: Value, image: Value) -> Value:
         if x.ndim == 0:
@@ -81,7 +73,7 @@ class Layout:
         x = x.unsqueeze(list(range(4 - x.ndim)))
         if is_image(x) and x not in self and x.shape == (1, x.size, 1, 1):
             return x.reshape(()) if x.size == 1 else per_channel(x, image)
-        return self.turned(x) if is_image(x) else x.transpose(2, 3, 0, 1)
+        return self.to_hwnc(x) if is_image(x) else x.transpose(2, 3, 0, 1)
 
     def _reduced(self, node: Node) -> Value | None:
         given, is_pool = node.input(1), node.op == "GlobalAveragePool"
@@ -90,11 +82,11 @@ class Layout:
         if node.x not in self or not axes >= {2, 3}:
             return None
         reduce: Callable[..., Value] = Value.sum if node.op == "ReduceSum" else Value.mean
-        result = reduce(reduce(self._turned[node.x], [0, 1]), sorted(axes - {2, 3}))
+        result = reduce(reduce(self._hwnc[node.x], [0, 1]), sorted(axes - {2, 3}))
         return result.unsqueeze(sorted(axes)) if is_pool or node.attr("keepdims") else result
 
 
 def _swap_halves(x: Value) -> Value:
-    """As the transpose of a matrix, for which onnxruntime has a fast kernel."""
+    """Swaps the first two axes with the last two, as a matrix transpose, for which onnxruntime has a fast kernel."""
     a, b, c, d = core.dims(x)
     return x.reshape(a * b, c * d).T.reshape(c, d, a, b)

@@ -2,39 +2,47 @@
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 
-from builder._ir.array.core import op
-from builder._ir.graph import Graph
+from builder._ir.array.core import op, shaped_like
+from builder._ir.copy import CopyHooks
+from builder._ir.node import Node
 from builder._ir.value import Value
 from verify._exports import INT64, Size, Symbolic, named
 
 
-class InputSizes:
-    def __init__(self) -> None:
-        self._sources: dict[Size, tuple[Value, int]] = {}  # each size, to an input and the axis that has it
+class ShapesFromInputs(CopyHooks):
+    """Replaces a Shape node by arithmetic on the sizes of the inputs, if those have all of its symbols."""
 
-    def learn(self, fed: Value) -> None:
-        for axis, size in enumerate(() if fed._type.containers else fed._type.shape or ()):
-            self._sources.setdefault(size, (fed, axis))
-
-    def vector(self, graph: Graph, sizes: Sequence[Any] | None) -> Value | None:
-        """None unless the inputs have every symbol in `sizes`."""
-        symbols = [s for size in sizes or () if isinstance(size, Symbolic) for names, _ in size.terms for s in names]
-        if not sizes or None in sizes or not symbols or any(named(symbol) not in self._sources for symbol in symbols):
+    def before_node(self, node: Node) -> Sequence[Value] | None:
+        if node.op != "Shape":
             return None
-        return op("Concat", *(self._computed(graph, size) for size in sizes), axis=0)
+        sizes: Sequence[Any] = node.y._type.contents or ()
+        symbols = [s for size in sizes if isinstance(size, Symbolic) for names, _ in size.terms for s in names]
+        if None in sizes or not symbols or any(named(symbol) not in self._sources for symbol in symbols):
+            return None
+        return [shaped_like(op("Concat", *map(self._computed, sizes), axis=0), node.y)]
 
-    def _computed(self, graph: Graph, size: Size) -> Value:
+    @cached_property
+    def _sources(self) -> dict[Size, tuple[Value, int]]:
+        """Each size, to the first input and axis that has it."""
+        sources: dict[Size, tuple[Value, int]] = {}
+        for leaf in self.copy.live.leaves:
+            if leaf._kind == "input" and not leaf._type.containers:
+                for axis, size in enumerate(leaf._type.shape or ()):
+                    sources.setdefault(size, (self.copy[leaf], axis))
+        return sources
+
+    def _computed(self, size: Size) -> Value:
         if isinstance(size, int):
-            return graph.constant(np.array([size], INT64))
+            return self.copy.graph.constant(np.array([size], INT64))
         terms = []
         for symbols, coefficient in size.terms:
             factors = [*map(self._length, symbols)]
-            factors += [self._computed(graph, coefficient)] * (coefficient != 1 or not factors)
+            factors += [self._computed(coefficient)] * (coefficient != 1 or not factors)
             terms.append(reduce(operator.mul, factors))
         return reduce(operator.add, terms)
 

@@ -26,7 +26,7 @@ _PAIRS = {
         [[1, 1, 1, 0], [0, 1, -1, 1]],
     ),
 }
-_MOST_TAPS = max(_PAIRS)
+_MAX_TAPS = max(_PAIRS)
 
 
 @frozen(eq=False)
@@ -51,7 +51,7 @@ def tilings(window: Window, size: int, in_pairs: bool = True) -> Iterator[Tiling
     phases: dict[int, list[int]] = {}
     for tap in range(window.kernel):
         phases.setdefault(tap * window.dilation % window.stride, []).append(tap)
-    runs = [taps[first : first + _MOST_TAPS] for taps in phases.values() for first in range(0, len(taps), _MOST_TAPS)]
+    runs = [taps[first : first + _MAX_TAPS] for taps in phases.values() for first in range(0, len(taps), _MAX_TAPS)]
     yield _tiling(window, size, runs, 1)
     if in_pairs and len(runs) < window.kernel:
         yield _tiling(window, size, runs, 2)

@@ -14,8 +14,9 @@ from builder._ir.node import Node
 from builder._ir.outputs import read_named
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._passes.fold import Folding
-from builder._runtime.folding import evaluate_constant
+from builder._passes.driver import run_pass
+from builder._passes.fold import inline_call
+from builder._runtime.folding import folding
 from builder._train.trainer import Trainer
 from builder._util.errors import BuildError
 from verify._exports import ModelOrPath
@@ -35,11 +36,6 @@ class Subject:
     live: Live
 
 
-class _Inlining(Folding):
-    def rewrite(self, node: Node) -> Sequence[Value]:
-        return node.inline(node) if node.inline else super().rewrite(node)
-
-
 def subject_of(given: Inspectable) -> Subject:
     if isinstance(given, Trainer):
         step = given._step
@@ -49,7 +45,7 @@ def subject_of(given: Inspectable) -> Subject:
         names, values = _read(given)
         source = graph = core.graph_of(*values)
         outputs = list(read_named(graph, {str(index): y for index, y in enumerate(values)}, "outputs").values())
-    copy = _Inlining(graph, outputs, False, evaluate_constant)
+    copy = run_pass(graph, outputs, [inline_call, *folding(graph, training=False)])
     return Subject(source, copy.graph, names, copy.outputs, Live(copy.outputs))
 
 

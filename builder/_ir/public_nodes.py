@@ -7,11 +7,11 @@ from onnx import helper
 
 from builder._ir import branches
 from builder._ir.array import shapes
+from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import Graph
 from builder._ir.literals import lift
 from builder._ir.node import Node as Inner
 from builder._ir.outputs import read_named
-from builder._ir.replay import Replay
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._util.errors import BuildError
@@ -72,46 +72,47 @@ def nodes(graph: Graph, outputs: Mapping[str, Value] | Sequence[Value] | Value) 
 
 
 def rewrite(graph: Graph, outputs: Mapping[str, Value], replace: Replace) -> dict[str, Value]:
-    """The assignments to the states that `outputs` read move to the copy, which is the model from then on."""
+    """Copies what `outputs` need within `graph`, and calls `replace` with each copied node.
+
+    The assignments to the states that `outputs` read move to the copy, which is the model from then on.
+    """
     outputs = read_named(graph, outputs, "outputs")
-    read = {
-        graph.assignments.state_of[value]
-        for value in Live(outputs.values()).values
-        if value in graph.assignments.state_of
-    }
+    state_of = graph.assignments.state_of
+    read = {state_of[value] for value in Live(outputs.values()).values if value in state_of}
     assigned = {state: value for state, value in graph.root.assigned.items() if state in read}
     with graph.journal:
-        copy = _Rewrite(graph, Live([*outputs.values(), *assigned.values()], rules=True), replace)
+        copy = Copy(graph, [*outputs.values(), *assigned.values()], [_UserRewrite(replace)])
         copy.run(graph.root)
         for state, value in assigned.items():
             branches.set_state(graph, state, copy[value])
         return {name: copy[value] for name, value in outputs.items()}
 
 
-class _Rewrite(Replay):
-    def __init__(self, graph: Graph, live: Live, replace: Replace) -> None:
-        super().__init__(graph, live, {})
+class _UserRewrite(CopyHooks):
+    """Offers each copied node to the user's function, and checks the replacement."""
+
+    def __init__(self, replace: Replace) -> None:
         self._replace = replace
 
-    def copy(self, node: Inner, outputs: list[Value]) -> Sequence[Value]:
-        copies = super().copy(node, outputs)
+    def after_node(self, node: Inner, outputs: Sequence[Value], copies: Sequence[Value]) -> Sequence[Value]:
+        graph = self.copy.graph
         made = copies[0]._node
         assert made
         if made.foreign:
-            self.graph.journal.put(self.graph.metadata.foreign, made, None)
-        self._keep_states(zip(outputs, copies, strict=True))
-        with self.graph.deriving(None):
+            graph.journal.put(graph.metadata.foreign, made, None)
+        self.copy.keep_states(zip(outputs, copies, strict=True))
+        with graph.deriving(None):
             given = self._replace(Node(made))
             if given is None:
                 return copies
             results = list(given) if isinstance(given, list | tuple) else [given]
             if len(results) != len(copies):
                 raise BuildError(f"{made} has {len(copies)} outputs, but got {len(results)}. Return one for each.")
-            return [self._fitted(made, result, copy) for result, copy in zip(results, copies, strict=True)]
+            return [self._checked(made, result, copy) for result, copy in zip(results, copies, strict=True)]
 
-    def _fitted(self, node: Inner, result: Any, old: Value) -> Value:
-        """The nodes that follow were verified with the old type, so the new value must have it."""
-        new = lift(self.graph, result, old.dtype)
+    def _checked(self, node: Inner, result: Any, old: Value) -> Value:
+        """Returns `result` with the type of `old`, with which the nodes that follow were verified."""
+        new = lift(self.copy.graph, result, old.dtype)
         if new._type.kind != old._type.kind or shapes_differ(new._type.shape, old._type.shape):
             raise BuildError(f"{node} gives {old._type}, but its replacement is {new._type}. Give it the same type.")
         if old._type.contents is not None and new._type.contents != old._type.contents:

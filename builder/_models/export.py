@@ -5,14 +5,16 @@ from numbers import Integral
 
 import onnx
 
+from builder._ir.copy import Copy
 from builder._ir.graph import Graph
 from builder._ir.outputs import read_named
 from builder._ir.value import Value
 from builder._onnx.convert import write
 from builder._onnx.header import all_nodes
 from builder._onnx.writer import Store, embed
-from builder._passes.simplify import Simplification
-from builder._runtime.folding import evaluate_constant
+from builder._passes.driver import run_pass
+from builder._passes.simplify import CommonSubexpressions, Identities, simplifications
+from builder._runtime.folding import folding
 from builder._util.collector import collector_paused
 from builder._util.errors import BuildError
 from verify._exports import NEWEST_OPSET, Array, Shape, shapes_differ, type_from_proto
@@ -44,10 +46,10 @@ def checked_model(
     opset = graph.opset if opset is None else check_opset(opset)
     fed = {value.name for value in declared}
     fixed = {name: array for name, array in frozen.items() if name not in fed}
-    folded = Simplification(graph, [*outputs.values(), *declared], evaluate_constant, fixed)
-    copies = {name: folded[value] for name, value in outputs.items()}
-    inputs = [folded[value] for value in declared]
-    model = write(folded.graph, copies, opset, frozen, inputs, store, exporting=True).model
+    simplified = _simplify(graph, [*outputs.values(), *declared], fixed)
+    copies = {name: simplified[value] for name, value in outputs.items()}
+    inputs = [simplified[value] for value in declared]
+    model = write(simplified.graph, copies, opset, frozen, inputs, store, exporting=True).model
     _restore_interface(model.graph, graph, outputs)
     for info in (*model.graph.input, *model.graph.output):
         if not _has_rank(info):
@@ -60,6 +62,16 @@ def checked_model(
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise BuildError(f"onnx.checker refuses the model: {error}") from error
     return model
+
+
+def _simplify(graph: Graph, outputs: Sequence[Value], frozen: Mapping[str, Array]) -> Copy:
+    identities = Identities()
+    rewrites = [
+        *folding(graph, training=False, frozen=frozen),
+        *simplifications(identities),
+        CommonSubexpressions(identities),
+    ]
+    return run_pass(graph, outputs, rewrites)
 
 
 def _restore_interface(written: onnx.GraphProto, graph: Graph, outputs: Mapping[str, Value]) -> None:

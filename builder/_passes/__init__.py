@@ -1,1 +1,1 @@
-"""Passes. Each copies a graph and leaves the original as it was."""
+"""The driver of passes, and the rewrites that passes are made of. A pass leaves the original graph as it was."""

@@ -1,4 +1,4 @@
-"""The results of nodes on small constants, for the ops whose meaning in NumPy is beyond doubt."""
+"""Folds nodes on small constants with NumPy, for the ops whose meaning in NumPy is beyond doubt."""
 
 import math
 from collections.abc import Callable
@@ -9,29 +9,33 @@ import numpy as np
 
 from builder._ir.array import core
 from builder._ir.node import Node
+from builder._ops import traits
+from builder._ops.versions import Rewritten
 from verify._exports import MAX_CONTENTS, Array
 
-_PLAIN = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
+_DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "uint32", "uint64", "float32", "float64"]))
 
 
-def evaluate(node: Node) -> Array | None:
-    """The node's only output, if that and all of its inputs are small constants."""
+def fold_small_constants(node: Node) -> Rewritten:
+    """Replaces a node by its result, if that and all of its inputs are small constants."""
     if node.inputs and node.inputs[0] is not None and node.inputs[0]._array is None:
         return None  # the usual case, quickly
     compute, arrays = _COMPUTE.get(node.op), [None if x is None else x._array for x in node.inputs]
-    if compute is None or node.opset < 7 or any(x._array is None or x.dtype not in _PLAIN for x in node.operands):
+    if compute is None or node.opset < 7 or any(x._array is None or x.dtype not in _DTYPES for x in node.operands):
         return None
     shape = core.fixed_shape(node.y)
-    if shape is None or node.y.dtype not in _PLAIN:
+    if shape is None or node.y.dtype not in _DTYPES:
         return None
     if max(math.prod(shape), *(array.size for array in arrays if array is not None)) > MAX_CONTENTS:
         return None
     try:
         with np.errstate(divide="raise", invalid="raise", over="raise"):
-            result = compute(node, *arrays)
-            return None if result is None else np.asarray(result).astype(node.y.dtype).reshape(shape)
+            if (result := compute(node, *arrays)) is None:
+                return None
+            array = np.asarray(result).astype(node.y.dtype).reshape(shape)
     except (FloatingPointError, IndexError, ValueError):
-        return None  # what happens then is the runtime's to say
+        return None  # the runtime decides what happens then
+    return [node.y._graph.constant(array, node.y.name)]
 
 
 def _divide(node: Node, a: Array, b: Array) -> Any:
@@ -62,7 +66,7 @@ def _of_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda node, *arrays: function(*arrays)
 
 
-def _folded(function: Callable[..., Any]) -> Callable[..., Any]:
+def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda node, *arrays: reduce(function, arrays)
 
 
@@ -95,8 +99,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Tanh": np.tanh,
     "Where": np.where,
     "Xor": np.logical_xor,
-    # The output's shape and dtype say the rest.
-    **dict.fromkeys(["Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"], lambda x, *_: x),
+    # The result is cast and reshaped to the output's type afterwards.
+    **dict.fromkeys(["Cast", *traits.VIEWS], lambda x, *_: x),
 }
 
 _COMPUTE: dict[str, Callable[..., Any]] = {
@@ -106,12 +110,12 @@ _COMPUTE: dict[str, Callable[..., Any]] = {
     "Div": _divide,
     "Expand": lambda node, x, _: np.broadcast_to(x, node.y.shape),
     "Gather": lambda node, data, indices: np.take(data, indices, node.attr("axis")),
-    "Max": _folded(np.maximum),
-    "Min": _folded(np.minimum),
+    "Max": _variadic(np.maximum),
+    "Min": _variadic(np.minimum),
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
     "Slice": _slice,
-    "Sum": _folded(np.add),
+    "Sum": _variadic(np.add),
     "Tile": lambda node, x, repeats: np.tile(x, repeats),
     "Transpose": lambda node, x: x.transpose(node.attr("perm")),
 }

@@ -1,89 +1,96 @@
-"""Fixes the training switch, and removes what that, the constants and the static shapes settle.
+"""Constant folding: fixes the training switch, and removes what the switch, constants and static shapes decide.
 
-It also writes out two ops that onnxruntime gets silently wrong.
+It also decomposes two ops that onnxruntime gets silently wrong.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from builder._ir.array import core
+from builder._ir.copy import CopyHooks
 from builder._ir.graph import Graph
 from builder._ir.node import Frame, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ops.families.normalizations import batch_normalization
 from builder._ops.versions import Rewritten
-from builder._passes.unread import WithoutUnreadUpdates
+from builder._passes.driver import by_op
 from verify._exports import FLOAT32, Array, elem_type
 
-_MOST_FOLDED = 2**22  # elements
+# Computes a value from constants and the given weights, or returns None if that fails.
 Evaluate = Callable[[Value, Mapping[str, Array]], Array | None]
 
+_MAX_EVALUATED = 2**22  # elements
 
-class Folding(WithoutUnreadUpdates):
-    """`frozen` holds the weights that the model will carry as constants."""
 
-    def __init__(
-        self,
-        source: Graph,
-        outputs: Iterable[Value],
-        training: bool,
-        evaluate: Evaluate,
-        frozen: Mapping[str, Array] | None = None,
-    ) -> None:
-        self._evaluate = evaluate
-        self._switch, self._training, self._frozen = source.training, training, frozen or {}
-        self._settled: set[Value] = set()  # the results that are the same in every run
-        self._taken: dict[Frame, bool | None] = {}  # by then-branch
-        super().__init__(source, outputs, source.opset, rules=training)
+class FixTrainingSwitch(CopyHooks):
+    """Replaces the graph's training switch by a constant."""
 
-    def outer(self, value: Value) -> Value:
-        return self.graph.constant(np.array(self._training)) if value is self._switch else super().outer(value)
+    def __init__(self, source: Graph, training: bool) -> None:
+        self._switch, self._training = source.training, training
+
+    def leaf(self, value: Value) -> Value | None:
+        return self.copy.graph.constant(np.array(self._training)) if value is self._switch else None
+
+
+def inline_call(node: Node) -> Rewritten:
+    """Replaces a call of a local function by the function's nodes."""
+    return node.inline(node) if node.inline else None
+
+
+def fold_known_contents(node: Node) -> Rewritten:
+    """Replaces a node by a constant if type inference knows its result, as for the Shape of a static tensor."""
+    type_ = node.outputs[0]._type
+    if type_.contents is not None and len(node.outputs) == 1 and (array := type_.array) is not None:
+        return [node.y._graph.constant(array)]
+    return None
+
+
+class FoldBranches(CopyHooks):
+    """Replaces an If whose condition depends only on constants and `frozen` weights by the branch that it takes.
+
+    Such an If cannot be left to onnxruntime, which folds the forward If and then fails on the backward one.
+    """
+
+    def __init__(self, evaluate: Evaluate, frozen: Mapping[str, Array]) -> None:
+        self._evaluate, self._frozen = evaluate, frozen
+        self._constants: set[Value] = set()  # the results that are the same in every run
+        self._truths: dict[Frame, bool | None] = {}  # the condition of each If, by its then-branch
+
+    def __call__(self, node: Node) -> None:
+        """Records whether the node's results are constant."""
+        for value in node.inputs:
+            if value is not None and not self._is_constant(value):
+                return
+        self._constants.update(node.outputs if node.schema.deterministic else ())
 
     def taken_branch(self, node: Node) -> Frame | None:
-        """A backward If goes with its forward one, or its dead branch would be left reading fillers."""
         then, otherwise = node.branches
-        forward = next((frame for frame in then.mirrored() if frame in self._taken), None)
-        truth = self._taken[then] = self._taken[forward] if forward else self._decide(self[node.x])
+        # A backward If follows its forward If, or its dead branch would be left reading fillers.
+        forward = next((frame for frame in then.mirrored() if frame in self._truths), None)
+        truth = self._truths[then] = self._truths[forward] if forward else self._decide(self.copy[node.x])
         return None if truth is None else then if truth else otherwise
 
-    def rewrite(self, node: Node) -> Sequence[Value]:
-        if node.inline and self._training:  # or its gradient would run it again
-            return node.inline(node)
-        type_ = node.outputs[0]._type
-        if type_.contents is not None and len(node.outputs) == 1 and (array := type_.array) is not None:
-            return [self.graph.constant(array)]
-        for value in node.inputs:
-            if value is not None and not self._is_settled(value):
-                break
-        else:
-            self._settled.update(node.outputs if node.schema.deterministic else ())
-        fold = _FOLDS.get(node.op)
-        return (fold and fold(node)) or node.outputs
-
-    def _is_settled(self, value: Value) -> bool:
+    def _is_constant(self, value: Value) -> bool:
         if value._node is None:
             return value._kind == "constant" or (value._kind != "formal" and value.name in self._frozen)
-        return value in self._settled
+        return value in self._constants
 
     def _decide(self, condition: Value) -> bool | None:
-        """A settled If cannot be left to onnxruntime, which folds the forward one and trips over the backward."""
-        if condition._array is not None or not self._is_settled(condition):
+        if condition._array is not None or not self._is_constant(condition):
             return _truth(condition)
-        if not _is_cheap(condition):
-            return None
-        array = self._evaluate(condition, self._frozen)
+        array = self._evaluate(condition, self._frozen) if _is_cheap(condition) else None
         return bool(array.item()) if array is not None and array.size == 1 else None
 
 
 def _is_cheap(value: Value) -> bool:
-    """Whether all that computing it makes has known sizes, and is small beside what is stored."""
+    """Whether the intermediate results of `value` have known sizes, and are small beside the weights that it reads."""
     live = Live([value])
     shapes = [core.fixed_shape(y) for y in live.computed]
     stored = sum(math.prod(core.fixed_shape(leaf) or ()) for leaf in live.leaves)
-    return None not in shapes and sum(math.prod(shape or ()) for shape in shapes) <= _MOST_FOLDED + 4 * stored
+    return None not in shapes and sum(math.prod(shape or ()) for shape in shapes) <= _MAX_EVALUATED + 4 * stored
 
 
 def _truth(value: Value | None) -> bool | None:
@@ -93,8 +100,8 @@ def _truth(value: Value | None) -> bool | None:
 
 
 def _identity(node: Node) -> Rewritten:
-    tells_nothing = node.y._type.shape in (None, node.x._type.shape)
-    return [node.x] if tells_nothing and not node.stops_gradient else None
+    adds_no_shape = node.y._type.shape in (None, node.x._type.shape)
+    return [node.x] if adds_no_shape and not node.stops_gradient else None
 
 
 def _not(node: Node) -> Rewritten:
@@ -139,13 +146,15 @@ def _batch_normalization(node: Node) -> Rewritten:
     return batch_normalization(node) if node.attr("training_mode") else None
 
 
-_FOLDS: dict[str, Callable[[Node], Rewritten]] = {
-    "Identity": _identity,
-    "Not": _not,
-    "And": _and_or,
-    "Or": _and_or,
-    "Where": _where,
-    "Dropout": _dropout,
-    "Bernoulli": _bernoulli,
-    "BatchNormalization": _batch_normalization,
-}
+fold_op = by_op(
+    {
+        "Identity": _identity,
+        "Not": _not,
+        "And": _and_or,
+        "Or": _and_or,
+        "Where": _where,
+        "Dropout": _dropout,
+        "Bernoulli": _bernoulli,
+        "BatchNormalization": _batch_normalization,
+    }
+)

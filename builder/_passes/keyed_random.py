@@ -1,7 +1,7 @@
 """Gives each random op numbers of its own: from a fed key in our sessions, and from a seed in an export.
 
-onnxruntime's generators restart with each session, out of reach of a checkpoint. Without a seed, each takes its place
-in its subgraph for one, so that two branches draw the same numbers, and two neighbours nearly the same first one.
+onnxruntime's generators restart with each session, out of reach of a checkpoint. A node without a seed uses its
+position in its subgraph, so two branches draw the same numbers, and two neighbours nearly the same first number.
 """
 
 import math
@@ -18,23 +18,23 @@ from builder._ops.versions import Rewritten, emit_at
 from verify._exports import FLOAT32
 
 
-def is_draw(node: Node) -> bool:
-    return (node.op in _DRAWS or (node.op == "Dropout" and node.input(2) is not None)) and not node.foreign
+def is_random(node: Node) -> bool:
+    return (node.op in _SAMPLERS or (node.op == "Dropout" and node.input(2) is not None)) and not node.foreign
 
 
-def keyed(node: Node) -> Rewritten:
-    """A random node as a function of its graph's key, and of the trip of each loop around it. None for any other."""
-    if not is_draw(node):
+def keyed_random(node: Node) -> Rewritten:
+    """Replaces a random node by a function of its graph's key, and of the iteration of each loop around it."""
+    if not is_random(node):
         return None
     if node.op == "Dropout":
         return _dropout(node)
-    return [core.shaped_like(_DRAWS[node.op](node).astype(node.y.dtype), node.y)]
+    return [core.shaped_like(_SAMPLERS[node.op](node).astype(node.y.dtype), node.y)]
 
 
-def seeded(node: Node) -> Rewritten:
-    """A random node that lacks a seed, with one that follows from the builder's. An imported one at the root stays."""
+def add_seed(node: Node) -> Rewritten:
+    """Gives a random node that has no seed one derived from the builder's. An imported node at the root gets none."""
     graph = node.y._graph
-    if node.op not in _DRAWS or "seed" in node.attrs or node.foreign or (node.source and node.frame is graph.root):
+    if node.op not in _SAMPLERS or "seed" in node.attrs or node.foreign or (node.source and node.frame is graph.root):
         return None
     site = graph.weights.layer_names.fresh("seed").encode()
     seed = np.float32(np.random.default_rng([graph.seed, 4, *site]).integers(1, 2**30))
@@ -42,7 +42,7 @@ def seeded(node: Node) -> Rewritten:
 
 
 def _fractions(node: Node, like: Value) -> Value:
-    """From 0 to below 1, in steps of 2**-24."""
+    """Uniform numbers from 0 to below 1, in steps of 2**-24."""
     return random_levels(like, f"draw {node.attr('seed')}") * 2.0**-24
 
 
@@ -56,7 +56,7 @@ def _uniform(node: Node) -> Value:
 
 
 def _normal(node: Node) -> Value:
-    """By the method of Box and Muller."""
+    """Normal numbers by the Box-Muller transform."""
     like = _template(node)
     radius = (-2 * (1 - _fractions(node, like)).log()).sqrt()
     return radius * (_fractions(node, like) * math.tau).cos() * float(node.attr("scale")) + float(node.attr("mean"))
@@ -78,7 +78,7 @@ def _multinomial(node: Node) -> Value:
     return core.op("LessOrEqual", passed[:, :-1].unsqueeze(1), marks.unsqueeze(2)).sum(2)
 
 
-_DRAWS: dict[str, Callable[[Node], Value]] = {
+_SAMPLERS: dict[str, Callable[[Node], Value]] = {
     "RandomUniform": _uniform,
     "RandomUniformLike": _uniform,
     "RandomNormal": _normal,

@@ -1,68 +1,97 @@
-"""Removes the nodes that do nothing, folds small constants and merges equal nodes. Dead ones are never copied."""
+"""Removes the nodes that do nothing, folds small constants and merges equal nodes. Dead nodes are never copied.
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+Weights are neither folded nor merged, so that an exported model can be trained again.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from builder._ir.array import core
-from builder._ir.graph import Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._passes.constants import evaluate
-from builder._passes.fold import Evaluate, Folding
-from verify._exports import MAX_CONTENTS, Array
+from builder._ops.versions import Rewritten
+from builder._passes.constants import fold_small_constants
+from builder._passes.driver import Rewrites, shaped_like_outputs
+from verify._exports import MAX_CONTENTS
 
 
-class Simplification(Folding):
-    """The graph of an export. Weights are neither folded nor merged, so that they can be trained again."""
+class Identities:
+    """Records the Identity nodes that folding has kept for their types, so that other rewrites can look past them."""
 
-    def __init__(
-        self, source: Graph, outputs: Iterable[Value], evaluator: Evaluate, frozen: Mapping[str, Array]
-    ) -> None:
-        self._made: dict[Hashable, Node] = {}
-        self._restated: dict[Value, Value] = {}  # each Identity that only tells a type, to the value behind it
-        super().__init__(source, outputs, False, evaluator, frozen)
+    def __init__(self) -> None:
+        self._sources: dict[Value, Value] = {}
 
-    def rewrite(self, node: Node) -> Sequence[Value]:
-        if (results := super().rewrite(node)) is not node.outputs:
-            return results
-        if (array := evaluate(node)) is not None:
-            return [self.graph.constant(array, node.y.name)]
-        if node.op == "Identity":
-            self._restated[node.y] = self._behind(node.x)
-            return node.outputs
-        shorter = self._shorter(node) or self._earlier(node)
-        return node.outputs if shorter is None else list(map(core.shaped_like, shorter, node.outputs))
+    def __call__(self, node: Node) -> Rewritten:
+        if node.op != "Identity":
+            return None
+        self._sources[node.y] = self.source(node.x)
+        return node.outputs
 
-    def _behind(self, value: Value) -> Value:
-        return self._restated.get(value, value)
+    def source(self, value: Value) -> Value:
+        """The value behind any Identity nodes."""
+        return self._sources.get(value, value)
 
-    def _shorter(self, node: Node) -> Sequence[Value] | None:
-        if node.op in _IS_IDLE and _IS_IDLE[node.op](node):
-            return [node.x]
-        inner = self._behind(node.x)._node if node.op == "Transpose" else None
-        if inner and inner.op == "Transpose" and (first := _order(inner)) and (second := _order(node)):
-            return self.graph.emit("Transpose", [inner.x], {"perm": [first[axis] for axis in second]}, 1, node.opset)
-        return None
+    def producer(self, value: Value, *ops: str) -> Node | None:
+        """The node that makes `value`, behind any Identity nodes, if its op is one of `ops`."""
+        node = self.source(value)._node
+        return node if node and node.op in ops else None
 
-    def _earlier(self, node: Node) -> Sequence[Value] | None:
-        """The outputs of an equal node that this frame can read."""
+
+class CommonSubexpressions:
+    """Replaces a node by an equal, earlier node that its frame can read."""
+
+    def __init__(self, identities: Identities) -> None:
+        self._source = identities.source
+        self._seen: dict[Hashable, Node] = {}
+
+    def __call__(self, node: Node) -> Rewritten:
         if not node.schema.deterministic or node.frames:
             return None
-        inputs = tuple([None if x is None else _identity(self._behind(x)) for x in node.inputs])
+        inputs = tuple([None if x is None else _value_key(self._source(x)) for x in node.inputs])
         attrs = tuple((name, _comparable(node.attrs[name])) for name in sorted(node.attrs)) if node.attrs else ()
         call = node.source and node.foreign and (node.source.overload, *map(_comparable, node.source.attribute))
         key = (node.schema, inputs, attrs, call or None, *[bool(y._name) for y in node.outputs])
-        earlier = self._made.get(key)
+        earlier = self._seen.get(key)
         if earlier and node.frame.sees(earlier.frame):
-            return earlier.outputs
-        self._made[key] = node
+            return shaped_like_outputs(earlier.outputs, node)
+        self._seen[key] = node
         return None
 
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """The nodes that are made in this block merge with each other, but with no node outside it."""
+        seen, self._seen = self._seen, {}
+        try:
+            yield
+        finally:
+            self._seen = seen
 
-def _identity(value: Value) -> Hashable:
-    """Small constants are equal by their contents. A tuple would compare values with ==, which makes a node."""
+
+def simplifications(identities: Identities) -> Rewrites:
+    """The rewrites that go after folding, and before `CommonSubexpressions`."""
+    return [fold_small_constants, identities, remove_no_op, partial(merge_transposes, identities)]
+
+
+def remove_no_op(node: Node) -> Rewritten:
+    """Replaces a node that returns its input unchanged by that input."""
+    return shaped_like_outputs([node.x], node) if node.op in _IS_NO_OP and _IS_NO_OP[node.op](node) else None
+
+
+def merge_transposes(identities: Identities, node: Node) -> Rewritten:
+    """Replaces the Transpose of a Transpose by one."""
+    inner = identities.producer(node.x, "Transpose") if node.op == "Transpose" else None
+    if not (inner and (first := _order(inner)) and (second := _order(node))):
+        return None
+    merged = node.y._graph.emit("Transpose", [inner.x], {"perm": [first[axis] for axis in second]}, 1, node.opset)
+    return shaped_like_outputs(merged, node)
+
+
+def _value_key(value: Value) -> Hashable:
+    """A key that small constants share if their contents are equal. A value cannot be one: its == makes a node."""
     small = value._array is not None and value._array.size <= MAX_CONTENTS and value.dtype.kind != "O"
     return _comparable(value._array) if small else value._serial
 
@@ -104,7 +133,7 @@ def _keeps_order(node: Node) -> bool:
     return order is not None and list(order) == sorted(order)
 
 
-_IS_IDLE: dict[str, Callable[[Node], bool]] = {
+_IS_NO_OP: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(["Concat", "Sum", "Mean", "Max", "Min"], lambda node: len(node.inputs) == 1),
     **dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile"], _keeps_shape),
     # Between float8s of one type, Cast turns an infinity into the largest number.

@@ -27,7 +27,7 @@ def at_any_size():
         return [[*tilings(window, size, in_pairs)][-1] for window, size in zip(windows, x.shape[2:], strict=True)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution, "_LEAST_WORK", 0)
+        patch.setattr(convolution, "_MIN_WORK", 0)
         patch.setattr(convolution, "_cheapest", largest_tiles)
         yield
 

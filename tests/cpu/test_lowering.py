@@ -21,7 +21,7 @@ windows = st.builds(
 @pytest.fixture(autouse=True, scope="module")
 def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution, "_LEAST_WORK", 0)
+        patch.setattr(convolution, "_MIN_WORK", 0)
         patch.setattr(convolution, "_direct_cost", lambda *_: np.inf)
         yield
 

@@ -1,33 +1,34 @@
-"""The graph that goes on from values that were joined over the batches."""
+"""The rest of a computation, which runs once on the values that were joined over all batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from builder._ir.copy import CopyHooks
 from builder._ir.graph import Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops import traits
-from builder._passes.copy import Copy
+from builder._passes.driver import run_pass
 from verify._exports import Array, DType, Type, at_least_float32, is_float
 
 _ARITHMETIC = traits.BROADCASTING | {"Cast", "Identity", "Neg", "Abs", "Sqrt", "Log", "Exp", "Reciprocal"}
 
 
-class Rest(Copy):
-    """Computes `outputs` from the values `given`, each of which becomes an input.
+class Rest:
+    """A graph that computes `outputs` from the values `given`, each of which becomes an input.
 
     Arithmetic on 16-bit scalars is done in float32, since a sum over all the data soon passes 65,504.
     """
 
     def __init__(self, source: Graph, outputs: Iterable[Value], given: Iterable[Value]) -> None:
         self._names = {value: f"<part {index}>" for index, value in enumerate(given)}
-        self._wide: dict[Value, Value] = {}  # each 16-bit copy, to the float32 that it is rounded from
-        super().__init__(source, outputs, source.opset)
-        self.outputs = [self._wide.get(value, value) for value in self.outputs]
+        widen = _WidenScalars()
+        copy = run_pass(source, outputs, [_CutAt(self._names, widen), widen])
+        self.graph, self.outputs = copy.graph, [widen.unrounded(value) for value in copy.outputs]
 
     def feeds(self, joint: Mapping[Value, Array]) -> dict[str, Array]:
-        """For the inputs that stand for the given values."""
+        """The feeds for the inputs that stand for the given values."""
         feeds = {}
         for value, array in joint.items():
             rounded = array if is_float(value.dtype) or array.dtype.kind != "f" else np.rint(array)
@@ -35,31 +36,47 @@ class Rest(Copy):
                 feeds[self._names[value]] = np.asarray(rounded, _working_dtype(value), order="C")
         return feeds
 
-    def outer(self, value: Value) -> Value:
-        return self._input(value) if value in self._names else super().outer(value)
 
-    def copy(self, node: Node, outputs: list[Value]) -> Sequence[Value]:
-        copies = zip(outputs, super().copy(node, outputs), strict=True)
-        return [self._input(y) if y in self._names else copy for y, copy in copies]
+class _WidenScalars(CopyHooks):
+    """Does arithmetic on 16-bit scalars in float32, and rounds a result only for the other nodes that read it."""
 
-    def copy_node(self, node: Node) -> Sequence[Value]:
+    def __init__(self) -> None:
+        self._unrounded: dict[Value, Value] = {}
+
+    def before_node(self, node: Node) -> Sequence[Value] | None:
         values = [*node.operands, node.y]
         scalar = node.op in _ARITHMETIC and all(value.shape == () for value in values)
         if not scalar or all(_working_dtype(value) == value.dtype for value in values):
-            return super().copy_node(node)
-        inputs = [self._wide.get(self[x], self[x]).astype(_working_dtype(x)) for x in node.operands]
+            return None
+        inputs = [self.unrounded(self.copy[x]).astype(_working_dtype(x)) for x in node.operands]
         if node.op == "Cast":
-            return [self._narrowed(inputs[0].astype(_working_dtype(node.y)), node.y)]
-        return [self._narrowed(self.graph.emit(node.op, inputs, node.attrs, opset=node.opset)[0], node.y)]
+            return [self.rounded(inputs[0].astype(_working_dtype(node.y)), node.y)]
+        return [self.rounded(self.copy.graph.emit(node.op, inputs, node.attrs, opset=node.opset)[0], node.y)]
+
+    def rounded(self, wide: Value, like: Value) -> Value:
+        narrow = wide.astype(like.dtype)
+        self._unrounded[narrow] = wide
+        return narrow
+
+    def unrounded(self, value: Value) -> Value:
+        return self._unrounded.get(value, value)
+
+
+class _CutAt(CopyHooks):
+    """Replaces each value in `names` by an input of that name."""
+
+    def __init__(self, names: Mapping[Value, str], widen: _WidenScalars) -> None:
+        self._names, self._widen = names, widen
+
+    def leaf(self, value: Value) -> Value | None:
+        return self._input(value) if value in self._names else None
+
+    def after_node(self, node: Node, outputs: Sequence[Value], copies: Sequence[Value]) -> Sequence[Value]:
+        return [self._input(y) if y in self._names else copy for y, copy in zip(outputs, copies, strict=True)]
 
     def _input(self, value: Value) -> Value:
         type_ = Type(_working_dtype(value), value._type.shape)
-        return self._narrowed(Value(self.graph, self._names[value], type_, "input"), value)
-
-    def _narrowed(self, wide: Value, like: Value) -> Value:
-        narrow = wide.astype(like.dtype)
-        self._wide[narrow] = wide
-        return narrow
+        return self._widen.rounded(Value(self.copy.graph, self._names[value], type_, "input"), value)
 
 
 def _working_dtype(value: Value) -> DType:
