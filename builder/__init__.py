@@ -1,4 +1,8 @@
-"""Build, differentiate and train ONNX graphs."""
+"""Build, differentiate and train ONNX graphs.
+
+Start with `Builder`, which makes the graph's `Value`s, and `Trainer`. The examples in the docstrings assume
+`from builder import *`, `import numpy as np` and `import onnx`.
+"""
 
 from builder._ir.value import Value  # isort: skip  (first, because it and the array operations import each other)
 
@@ -21,7 +25,7 @@ from builder._util.errors import (
     RunError,
 )
 
-# What building and exporting do not need is imported at its first use.
+# The module of each name that building and exporting do not need. It is imported at the name's first use.
 _LAZY = {
     "History": "_train.history",
     "Profile": "_train.profile",

@@ -1,4 +1,4 @@
-"""The Builder."""
+"""The Builder: the public entry point for building, running and exporting a graph."""
 
 from __future__ import annotations
 
@@ -42,10 +42,24 @@ from verify._exports import Array, ModelOrPath, Type, dtype_name, is_float, shap
 
 
 class Builder:
-    """An ONNX graph under construction, and the owner of its weights and state.
+    """An ONNX graph under construction, with its weights and state.
 
-    Every node is verified at the call that makes it, and a call that fails changes nothing. `seed`
-    fixes the initial weights, the dropout masks and the shuffling.
+    Every node is verified at the call that makes it, and a call that fails changes nothing. `b.op` has every
+    standard op as a function, such as `b.op.Relu(x)`.
+
+    Args:
+        opset: The ONNX opset of `b.op` and of exports.
+        seed: Fixes the initial weights, every random draw and the shuffling.
+
+    Raises:
+        BuildError: The opset is not supported, or the seed is negative.
+
+    Example:
+        >>> b = Builder()
+        >>> x = b.input("x", "float32", ["N", 2])
+        >>> y = (x * b.param("w", [1.0, -1.0])).relu()
+        >>> b.run(y, {"x": [[3, 4]]}).tolist()
+        [[3.0, 0.0]]
     """
 
     def __init__(self, opset: int = 21, seed: int = 0) -> None:
@@ -65,10 +79,24 @@ class Builder:
         params: Sequence[str] | str = (),
         switch_modes: bool = False,
     ) -> Builder:
-        """A builder that holds an existing model: see `outputs`, `values` and `params`.
+        """Imports a model. Its values are in `inputs`, `outputs`, `params` and `values`, under the file's names.
 
-        `params` lists globs of float initializers that are weights though they look like constants, as a learned
-        scalar does. With `switch_modes`, batch norm and dropout follow `training` instead of the file's mode.
+        Args:
+            model_or_path: A `ModelProto`, or the path of a model file.
+            opset: The opset of new nodes and of exports. By default the file's.
+            seed: As for `Builder`.
+            params: Globs of float initializers to train although they look like constants, as a learned scalar does.
+            switch_modes: Makes batch norm and dropout follow `training` instead of the file's mode.
+
+        Raises:
+            verify.ModelFileError: The file cannot be read.
+            verify.VerifyError: The model is invalid.
+
+        Example:
+            >>> b = Builder()
+            >>> model = b.to_onnx({"y": b.input("x", "float32", [2]) * b.param("w", [1.0, 2.0])})
+            >>> list(Builder.from_onnx(model).params)
+            ['w']
         """
         builder = cls(21 if opset is None else opset, seed)
         chosen = [params] if isinstance(params, str) else list(params)
@@ -78,36 +106,67 @@ class Builder:
 
     @property
     def opset(self) -> int:
+        """The ONNX opset of `op`, of `emit` and, by default, of exports."""
         return self._graph.opset
 
     @property
     def inputs(self) -> Mapping[str, Value]:
+        """The graph's inputs, by name."""
         return MappingProxyType(self._graph.inputs)
 
     @property
     def outputs(self) -> Mapping[str, Value]:
-        """Those of the imported model, if any."""
+        """The outputs of the imported model, by name. Empty unless the builder came from `from_onnx`."""
         return MappingProxyType(self._graph.metadata.outputs)
 
     @property
     def params(self) -> Mapping[str, Value]:
+        """The trainable weights, by name."""
         return MappingProxyType(self._graph.params)
 
     @property
     def values(self) -> Mapping[str, Value]:
+        """All named values: inputs, weights, states, constants and the results of nodes."""
         return MappingProxyType(self._graph.values.taken)
 
     @property
     def training(self) -> Value:
-        """True in a training step; false in an export and inside `with b.eval_mode():`."""
+        """A boolean scalar: true in a training step, false in an export and inside `with b.eval_mode():`."""
         return self._graph.constant(np.array(False)) if self._graph.in_eval_mode else self._graph.training
 
     def input(self, name: str, dtype: DTypeLike, shape: Dims | None) -> Value:
-        """A fed value. A dim is an int, a name such as "N", or None. Dims with one name are equal."""
+        """Declares an input, which is fed when the graph runs.
+
+        Args:
+            name: Its key in the feeds.
+            dtype: A NumPy dtype, or its name.
+            shape: For each axis an int, a name such as "N", or None. Sizes with one name must be equal.
+                None in place of the list leaves the rank unknown.
+
+        Raises:
+            BuildError: The name is taken, or the dtype or the shape is malformed.
+
+        Example:
+            >>> Builder().input("x", "float32", ["N", 3]).shape
+            ('N', 3)
+        """
         return self._graph.declare(self._scoped(name), Type(to_dtype(dtype), declared_shape(name, shape)), "input")
 
     def param(self, name: str, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
-        """A trainable weight that starts as a copy of `array`."""
+        """Declares a trainable weight.
+
+        Args:
+            name: Its key in `params`, in exports and in checkpoints.
+            array: Its initial elements, which are copied.
+            dtype: A float dtype. By default that of `array`, and float32 for Python floats.
+
+        Raises:
+            BuildError: The name is taken, or the dtype is not a float.
+
+        Example:
+            >>> Builder().param("w", np.zeros((2, 3)), "float32")
+            <Value 'w': float32 [2, 3]>
+        """
         start = to_array(array, dtype)
         if not is_float(start.dtype):
             raise BuildError(
@@ -117,11 +176,12 @@ class Builder:
         return self._graph.declare(self._scoped(name), Type(start.dtype, start.shape), "param", start)
 
     def state(self, name: str, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
-        """A value that `assign` carries from step to step, such as a running mean."""
+        """Declares a value that is not trained, and that `assign` carries from step to step, such as a running mean."""
         start = to_array(array, dtype)
         return self._graph.declare(self._scoped(name), Type(start.dtype, start.shape), "state", start)
 
     def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+        """Makes a constant from a copy of `array`. Python floats default to float32, and ints to int64."""
         graph, data = self._graph, to_array(array, dtype)
         return graph.register(graph.constant(data, graph.values.fresh(self._scoped("Constant"))))
 
@@ -145,21 +205,44 @@ class Builder:
 
     @reads_weights
     def get_weights(self) -> dict[str, Array]:
-        """Copies of the current weights and state, by name."""
+        """Returns copies of the current weights and state, by name."""
         return {name: array.copy() for name, array in self._graph.weights.arrays.items()}
 
     @writes_weights
     def set_weights(self, arrays: Mapping[str, ArrayLike], strict: bool = True) -> None:
         """Replaces weights and state from a dict, such as a PyTorch `state_dict`.
 
-        With `strict=False`, names may be missing or unknown, but at least one must match.
+        Args:
+            arrays: The new arrays, by name.
+            strict: If false, names may be missing or unknown, but at least one must match.
+
+        Raises:
+            FeedError: A name is missing or unknown, or an array does not fit its weight.
         """
         self._graph.weights.arrays.update(check_arrays(arrays, self._graph.weights.arrays, strict))
 
     def emit(
         self, op_type: str, inputs: Sequence[Operand | None], attrs: Mapping[str, Any] | None = None, outputs: int = 1
     ) -> tuple[Value, ...]:
-        """Verifies a node at the builder's opset and adds it. None omits an input or an attribute."""
+        """Verifies a node of a standard op at the builder's opset, and adds it.
+
+        Args:
+            op_type: The op's ONNX name.
+            inputs: Values, arrays or numbers. None omits an optional input.
+            attrs: The attributes, by their ONNX names. None omits one.
+            outputs: The number of outputs.
+
+        Returns:
+            The node's outputs, as a tuple even if there is only one.
+
+        Raises:
+            verify.VerifyError: The ONNX specification forbids the node.
+
+        Example:
+            >>> b = Builder()
+            >>> b.emit("Transpose", [b.input("x", "float32", [2, 3])], {"perm": [1, 0]})[0].shape
+            (3, 2)
+        """
         if not (isinstance(op_type, str) and isinstance(inputs, list | tuple) and isinstance(outputs, Integral)):
             raise BuildError('emit takes a name, a list of inputs, attributes and a count: b.emit("Relu", [x], {}, 1).')
         graph = self._graph
@@ -179,18 +262,38 @@ class Builder:
         outputs: Sequence[tuple[DTypeLike, Dims | None]],
         version: int = 1,
     ) -> tuple[Value, ...]:
-        """A node of another domain than ONNX's, unverified. `outputs` gives the dtype and shape of each result."""
+        """Adds an unverified node of a custom domain. `outputs` gives the dtype and shape of each result."""
         types = [Type(to_dtype(dtype), declared_shape(op_type, shape)) for dtype, shape in outputs]
         return tuple(custom_op(self._graph, domain, op_type, inputs, attrs or {}, types, version))
 
     def where(self, condition: Operand, x: Operand, y: Operand) -> Value:
-        """NumPy's where: a choice for each element. Unlike `if_`, it computes both sides."""
+        """Takes each element from `x` where `condition` is true, and else from `y`. Unlike `if_`, it computes both."""
         self._graph.habits.check_bool_operand(condition)
         with self._graph.journal:
             return elementwise.where(lift(self._graph, condition), x, y)
 
     def if_(self, condition: Predicate) -> AbstractContextManager[Conditional]:
-        """Opens a conditional: `with b.if_(p) as cond:`. `condition` is one bool."""
+        """Opens the first branch of a conditional. Only the branch that is taken runs.
+
+        Args:
+            condition: A boolean value of one element, or a comparison of a symbolic size.
+
+        Returns:
+            A context manager that gives the `Conditional`.
+
+        Raises:
+            BuildError: The condition is not such a value, or the branches yield different counts or dtypes.
+
+        Example:
+            >>> b = Builder()
+            >>> x = b.input("x", "float32", [])
+            >>> with b.if_(x > 0) as cond:
+            ...     cond.yield_(x.sqrt())
+            >>> with cond.else_():
+            ...     cond.yield_(-x)
+            >>> float(b.run(cond.result(), {"x": 9}))
+            3.0
+        """
         return open_conditional(self._graph, condition)
 
     def loop(
@@ -201,52 +304,143 @@ class Builder:
         carry: Sequence[Operand] = (),
         shapes: Sequence[Dims | None] | None = None,
     ) -> AbstractContextManager[Loop]:
-        """Opens a loop of at most `count` trips, which go on while a condition holds: `with b.loop(3) as loop:`.
+        """Opens the body of a loop, which is built once and runs in each iteration.
 
-        `carry` lists the first values of what passes from trip to trip. They keep their shapes, unless `shapes`
-        gives each a shape with None for the sizes that change.
+        Args:
+            count: The largest number of iterations.
+            while_: Whether the first iteration runs. `loop.yield_(while_=...)` decides each later one.
+            carry: The initial values of what passes from one iteration to the next.
+            shapes: A shape for each carried value, with None for the sizes that change. By default none changes.
+
+        Returns:
+            A context manager that gives the `Loop`.
+
+        Raises:
+            BuildError: Neither `count` nor `while_` is given, or a carried value changes its dtype or shape.
+
+        Example:
+            >>> b = Builder()
+            >>> with b.loop(3, carry=[1.0]) as loop:
+            ...     loop.yield_(loop.carried[0] * 2)
+            >>> float(b.run(loop.result()))
+            8.0
         """
         return open_loop(self._graph, count, while_, carry, shapes)
 
     def scan(
         self, sources: Sequence[Operand] | Value, *, carry: Sequence[Operand] = (), axis: int = 0, reverse: bool = False
     ) -> AbstractContextManager[Loop]:
-        """Opens a loop over the slices of `sources` along `axis`, along which it also stacks what it collects."""
+        """Opens the body of a loop over the slices of `sources`.
+
+        Args:
+            sources: Values of one length along `axis`. The body reads their slices from `loop.slices`.
+            carry: The initial values of what passes from one iteration to the next.
+            axis: The axis that is sliced, and along which the collected values are stacked.
+            reverse: Starts from the last slice. The collected values keep the order of `sources`.
+
+        Returns:
+            A context manager that gives the `Loop`.
+
+        Raises:
+            BuildError: The sources differ in length, or a carried value changes its dtype or shape.
+
+        Example:
+            >>> b = Builder()
+            >>> with b.scan(b.constant([1, 2, 3]), carry=[0]) as loop:
+            ...     total = loop.carried[0] + loop.slices[0]
+            ...     loop.yield_(total, collect=[total])
+            >>> b.run(loop.results()[1]).tolist()
+            [1, 3, 6]
+        """
         return open_scan(self._graph, sources, carry, axis, reverse)
 
     def scope(self, name: str) -> AbstractContextManager[None]:
-        """Prefixes the names of what is made in the `with` block, layers included."""
+        """Puts `name` and a dot before the names of the values and layers that are made in the `with` block."""
         return scope(self._graph, check_name(name))
 
     def eval_mode(self) -> AbstractContextManager[None]:
-        """In the `with` block `b.training` is false: no dropout, and batch norm's statistics rest."""
+        """Makes `training` false in the `with` block: dropout is off, and batch norm updates no statistics."""
         return self._graph.eval_mode()
 
     def grad(self, y: Value, xs: Iterable[Value] | Value, cotangent: Operand | None = None) -> list[Value]:
-        """The gradient of `(y * cotangent).sum()` for each of `xs`, as values that can be used like any."""
+        """Adds the nodes that compute the gradient of `(y * cotangent).sum()` with respect to each of `xs`.
+
+        Args:
+            y: The value to differentiate.
+            xs: Float values. An input, weight or state that `y` does not depend on gets zeros.
+            cotangent: The weight of each element of `y`. Ones by default.
+
+        Returns:
+            One gradient for each of `xs`. They are ordinary values, and can be differentiated again.
+
+        Raises:
+            MissingGradientError: A node between `xs` and `y` has no gradient.
+            BuildError: One of `xs` is not a float, or is a computed value that `y` does not depend on.
+
+        Example:
+            >>> b = Builder()
+            >>> x = b.input("x", "float32", ["N"])
+            >>> (slope,) = b.grad(x**3, [x])
+            >>> b.run(slope, {"x": [1, 2]}).tolist()
+            [3.0, 12.0]
+        """
         with collector_paused():
             return grad(self._graph, y, [xs] if isinstance(xs, Value) else list(xs), cotangent)
 
     def stop_gradient(self, x: Value) -> Value:
-        """`x`, as a constant for every gradient."""
+        """Returns `x` as a value through which no gradient passes, like PyTorch's `detach`."""
         return core.stop_gradient(self._graph.read(x))
 
     def custom_gradient(self, y: Value, xs: Sequence[Value] | Value, rule: Callable[[Value], Gradients]) -> Value:
-        """`y`, whose cotangent `g` goes to `xs` as `rule(g)`, and not through the code that made `y`."""
+        """Returns `y` with a gradient of your own: for its cotangent `g`, `rule(g)` gives the gradients of `xs`."""
         return custom_gradient(self._graph, y, [xs] if isinstance(xs, Value) else list(xs), rule)
 
     def register_gradient(self, domain: str, op_type: str, rule: Callable[..., Gradients]) -> None:
-        """Gives this builder's nodes of a custom op, present and future, the gradients `rule(node, *cotangents)`."""
+        """Sets the gradient of this builder's nodes of a custom op, old and new, to `rule(node, *cotangents)`."""
         register_gradient(self._graph, domain, op_type, rule)
 
     def nodes(self, outputs: Mapping[str, Value] | Sequence[Value] | Value | None = None) -> list[Node]:
-        """The nodes that `outputs` need, by default the imported ones. Each comes after those in its subgraphs."""
-        return nodes(self._graph, self.outputs if outputs is None else outputs)
+        """Lists the nodes that `outputs` depend on, those inside branches and loops included.
+
+        Args:
+            outputs: By default the outputs of the imported model. If there are none, all values that were computed
+                outside a branch or a loop.
+
+        Returns:
+            The nodes in topological order. An If, Loop or Scan comes after the nodes of its subgraphs.
+
+        Example:
+            >>> b = Builder()
+            >>> y = b.input("x", "float32", [2]).exp().relu()
+            >>> [node.op_type for node in b.nodes()]
+            ['Exp', 'Relu']
+        """
+        if outputs is None:
+            outputs = self.outputs or [y for y in self.values.values() if y._node and y._frame is self._graph.root]
+        return nodes(self._graph, outputs)
 
     def rewrite(
         self, outputs: Mapping[str, Value], replace: Callable[[Node], Sequence[Value] | Value | None]
     ) -> dict[str, Value]:
-        """A copy of `outputs` on the same weights, in which each node's results are `replace(node)` unless None."""
+        """Copies the graph behind `outputs`, with some nodes replaced. The copy shares the weights.
+
+        Args:
+            outputs: The values to copy, by name.
+            replace: Is called with each copied node. Returns values in place of its outputs, or None to keep it.
+
+        Returns:
+            The copies of `outputs`, under the same names.
+
+        Raises:
+            BuildError: A replacement differs from the node's outputs in count, dtype or shape.
+
+        Example:
+            >>> b = Builder()
+            >>> y = b.constant(-2.0).relu()
+            >>> copy = b.rewrite({"y": y}, lambda node: abs(node.inputs[0]) if node.op_type == "Relu" else None)
+            >>> float(b.run(copy["y"]))
+            2.0
+        """
         return rewrite(self._graph, outputs, replace)
 
     @overload
@@ -258,7 +452,26 @@ class Builder:
     @overload
     def run(self, values: Sequence[Value], feeds: Feeds | None = None, training: bool = False) -> list[Array]: ...
     def run(self, values: Any, feeds: Feeds | None = None, training: bool = False) -> Any:
-        """Computes a value, or a list or dict of them, with the current weights. Changes no state."""
+        """Computes values on onnxruntime with the current weights. Changes no state.
+
+        Args:
+            values: A value, or a list or dict of values.
+            feeds: An array or a list for each input that `values` depend on, by name.
+            training: The value of `b.training` in this run.
+
+        Returns:
+            NumPy arrays, in the same form as `values`.
+
+        Raises:
+            FeedError: A feed is missing, or does not fit its input.
+            RunError: onnxruntime refused to load or to run the graph.
+
+        Example:
+            >>> b = Builder()
+            >>> x = b.input("x", "int64", ["N"])
+            >>> b.run({"twice": x * 2}, {"x": [1, 2]})["twice"].tolist()
+            [2, 4]
+        """
         if isinstance(values, Mapping):
             return dict(zip(values, self.run(list(values.values()), feeds, training), strict=True))
         if isinstance(values, list | tuple):
@@ -267,7 +480,22 @@ class Builder:
 
     @reads_weights
     def to_onnx(self, outputs: Mapping[str, Value], opset: int | None = None) -> onnx.ModelProto:
-        """A checked inference model of `outputs`, with only the inputs that they need."""
+        """Exports an inference model, simplified and checked, with the current weights as its initializers.
+
+        Args:
+            outputs: The model's outputs, by name. It has only the inputs that these need.
+            opset: The model's opset. By default the builder's.
+
+        Raises:
+            ConversionError: Some nodes have no exact form at that opset.
+            BuildError: An input or output has an unknown rank, or the weights exceed protobuf's limit. See `save`.
+
+        Example:
+            >>> b = Builder()
+            >>> model = b.to_onnx({"y": b.input("x", "float32", ["N"]).relu()}, opset=13)
+            >>> [node.op_type for node in model.graph.node]
+            ['Relu']
+        """
         return export(self._graph, outputs, opset)
 
     @reads_weights
@@ -279,9 +507,17 @@ class Builder:
         *,
         external_data: bool | None = None,
     ) -> None:
-        """Writes the model that `to_onnx` gives, at any size, and atomically.
+        """Writes the model that `to_onnx` would give to a file, atomically and at any size.
 
-        With `external_data`, which is the default above 256 MiB, the weights go to `<path>.data`.
+        Args:
+            path: The model file. Its extension may select one of ONNX's text formats.
+            outputs: As for `to_onnx`.
+            opset: As for `to_onnx`.
+            external_data: Whether the weights go to `<path>.data`. By default they do above 256 MiB.
+
+        Raises:
+            ConversionError: Some nodes have no exact form at that opset.
+            OSError: The file cannot be written.
         """
         save(path, partial(export, self._graph, outputs, opset), external_data)
 

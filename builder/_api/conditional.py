@@ -19,7 +19,7 @@ from builder._util.journal import Undo
 from verify._exports import BOOL, FLOAT32, DType, Type
 
 # protobuf cannot read Ifs nested 32 deep, and a gradient may add a level.
-MOST_NESTED = 30
+MAX_NESTING = 30
 
 
 @define(eq=False)
@@ -35,7 +35,7 @@ class _Block:
 
 
 class Conditional:
-    """The branches of one `b.if_`, and their results."""
+    """The branches of one `b.if_`, and their results. See `Builder.if_` for an example."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -46,15 +46,15 @@ class Conditional:
         self._stage: Literal["waiting", "open", "finished", "rolled back"] = "waiting"
 
     def elif_(self, condition: Predicate | Callable[[], Predicate]) -> AbstractContextManager[Conditional]:
-        """A further branch. A callable's nodes run only if no earlier branch is taken."""
+        """Opens a further branch. If `condition` is a function, its nodes run only if no earlier branch is taken."""
         return self._block(condition if callable(condition) else lambda: condition)
 
     def else_(self) -> AbstractContextManager[Conditional]:
-        """The last branch, which every conditional needs."""
+        """Opens the last branch, which every conditional needs."""
         return self._block(None)
 
     def yield_(self, *values: Operand) -> None:
-        """The results of the open branch. Every branch gives as many, with the same dtypes."""
+        """Sets the results of the open branch. All branches yield the same number of values, with the same dtypes."""
         graph = self._graph
         if self._stage != "open" or graph.frame is not self._blocks[-1].frame:
             self._fail("yield_ is outside its branches. Call it directly inside their `with` blocks")
@@ -67,7 +67,7 @@ class Conditional:
         block.results, block.yielded_at = results, graph.origin()
 
     def results(self) -> tuple[Value, ...]:
-        """What the taken branch yields."""
+        """Returns the values that the taken branch yields. Call it after the `else_` block."""
         if self._stage == "rolled back":
             self._fail("an exception rolled it back. Build it again from b.if_")
         if self._stage != "finished":
@@ -75,7 +75,7 @@ class Conditional:
         return tuple(self._results)
 
     def result(self) -> Value:
-        """What the taken branch yields, if that is one value."""
+        """Returns the only value that the taken branch yields. Call it after the `else_` block."""
         results = self.results()
         if len(results) != 1:
             self._fail(f"it has {len(results)} results, not one. Use cond.results()")
@@ -115,18 +115,18 @@ class Conditional:
 
     def _open(self, test: Callable[[], Predicate] | None) -> _Block:
         graph = self._graph
-        rest = self._blocks[-1].otherwise if self._blocks else self._parent
-        assert rest
+        enclosing = self._blocks[-1].otherwise if self._blocks else self._parent
+        assert enclosing
         if test is None:
-            rest.origin = graph.origin()
-            block = _Block(rest)
+            enclosing.origin = graph.origin()
+            block = _Block(enclosing)
         else:
-            if len(rest.parents) >= MOST_NESTED:
+            if len(enclosing.parents) >= MAX_NESTING:
                 self._fail(
-                    f"this would nest {MOST_NESTED + 1} Ifs, and the limit is {MOST_NESTED} (each elif_ counts as "
+                    f"this would nest {MAX_NESTING + 1} Ifs, and the limit is {MAX_NESTING} (each elif_ counts as "
                     "one). Split the conditions into a balanced tree, or choose with b.where"
                 )
-            with graph.inside(rest):
+            with graph.inside(enclosing):
                 block = _Block(graph.new_frame(), check_condition(graph, test(), self._fail), graph.new_frame())
         self._blocks.append(block)
         return block
@@ -174,11 +174,11 @@ class Conditional:
             assert block.condition is not None
             assert block.otherwise
             assert block.frame.origin
-            around = block.frame.parents[-1]
-            with graph.inside(around), graph.deriving(block.frame.origin):
+            outer = block.frame.parents[-1]
+            with graph.inside(outer), graph.deriving(block.frame.origin):
                 self._results = branches.join(graph, block.condition, block.frame, block.otherwise)
-            if around is not self._parent:
-                around.outputs = list(self._results)
+            if outer is not self._parent:
+                outer.outputs = list(self._results)
         self._stage = "finished"
 
     def _assigned(self) -> list[Value]:
@@ -190,6 +190,7 @@ class Conditional:
 
 
 def check_condition(graph: Graph, condition: object, fail: Callable[[str], NoReturn]) -> Value:
+    """Returns `condition` as a value, or calls `fail` unless it is one boolean."""
     if not isinstance(condition, Value | SizeComparison):
         fail(
             f"the condition is {condition!r:.80}, not a Value. For a choice that is known now use Python's "
@@ -208,7 +209,7 @@ def check_condition(graph: Graph, condition: object, fail: Callable[[str], NoRet
 
 
 def _dtype(column: Sequence[Any]) -> DType | None:
-    """The dtype that the numbers among one result's alternatives take."""
+    """The dtype for the Python numbers in `column`, which holds what each branch yields for one result."""
     floats = FLOAT32 if any(isinstance(result, float) for result in column) else None
     return next((result.dtype for result in column if is_typed(result)), floats)
 

@@ -16,9 +16,16 @@ if TYPE_CHECKING:
 
 
 class Ops:
-    """`b.op.Conv(x, w, strides=[2, 2])`. Inputs and attributes have their ONNX names.
+    """The standard ONNX ops as functions, whose inputs and attributes have their ONNX names.
 
-    A call gives the op's required outputs: one value, or a tuple of several. `outputs=` asks for more.
+    A call returns the op's required outputs: one value, or a tuple of several. `outputs=` asks for more.
+
+    Example:
+        >>> b = Builder()
+        >>> x = b.input("x", "float32", ["N", 3, 8, 8])
+        >>> peaks, positions = b.op.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], outputs=2)
+        >>> peaks.shape
+        ('N', 3, 4, 4)
     """
 
     def __init__(self, builder: Builder) -> None:
@@ -31,15 +38,15 @@ class Ops:
         if name not in op_names():
             raise AttributeError(f"ONNX has no op {name!r}. {suggestion(name, op_names()) or ''}".rstrip())
         builder, schema = self._builder, find_schema(name, self._builder.opset)
-        plain = schema if schema and _is_plain(schema) else None
+        fixed = schema if schema and _has_fixed_arity(schema) else None
 
         def call(*positional: Any, outputs: int | None = None, **attrs: Any) -> Any:
-            if plain and outputs is None:
-                inputs = _with_named_inputs(plain, positional, attrs) if attrs else positional
+            if fixed and outputs is None:
+                inputs = _with_named_inputs(fixed, positional, attrs) if attrs else positional
                 return builder._graph.emit(name, inputs, attrs, 1, builder._graph.opset)[0]
             inputs = _with_named_inputs(schema, positional, attrs) if schema else positional
             if outputs is None:
-                outputs = _usual_outputs(schema, inputs, attrs) if schema else 1
+                outputs = _default_output_count(schema, inputs, attrs) if schema else 1
             results = builder.emit(name, inputs, attrs, outputs)
             return results[0] if len(results) == 1 and name != "Split" else results
 
@@ -48,7 +55,7 @@ class Ops:
         return call
 
 
-def _is_plain(schema: Schema) -> bool:
+def _has_fixed_arity(schema: Schema) -> bool:
     """Whether the op has one output and no variadic input, and so no subgraph."""
     return len(schema.outputs) == 1 and not any(port.variadic for port in (*schema.inputs, *schema.outputs))
 
@@ -64,7 +71,7 @@ def _with_named_inputs(schema: Schema, positional: tuple[Any, ...], keywords: di
     return (*positional, *named)
 
 
-def _usual_outputs(schema: Schema, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> int:
+def _default_output_count(schema: Schema, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> int:
     if schema.op == "Split":
         sizes = inputs[1] if len(inputs) > 1 and inputs[1] is not None else attrs.get("split")
         shape = (len(sizes),) if isinstance(sizes, list | tuple) else getattr(sizes, "shape", None)

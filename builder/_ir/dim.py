@@ -109,9 +109,10 @@ def _on_number(name: str) -> Callable[[SizeComparison, Any], Any]:
 
 
 class SizeComparison:
-    """`dim == 1` or `dim != 1`. It is decided at run time, as a boolean value or, in arithmetic, as 0 or 1.
+    """The result of `dim == 1` or `dim != 1`, which is decided at run time.
 
-    For Python, which needs an answer at once to compare two shapes, a symbolic size differs from every other size.
+    As a condition it acts as a boolean value, and in arithmetic as 0 or 1. Python's own `if` needs an answer at
+    once, as does a comparison of two shapes, so there a symbolic size differs from every other size.
     """
 
     __slots__ = ("_source", "_truth", "_value")
@@ -121,16 +122,19 @@ class SizeComparison:
         self._source, self._truth, self._value = source, truth, compute
 
     def __bool__(self) -> bool:
+        """Answers as if the two sizes differed."""
         if called_by_user():
             self._source._graph.habits.note_unknown_size("Python compared a symbolic size")
         return self._truth
 
     def __getattr__(self, name: str) -> Any:
+        """Gives the attributes and methods of the comparison's boolean value."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._value(), name)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
+        """Raises TypeError. Use the comparison as an operand."""
         raise TypeError("A comparison of a symbolic size has no elements until the graph runs. Use it as an operand.")
 
     __and__, __rand__, __or__, __ror__ = map(_on_value, ["__and__", "__rand__", "__or__", "__ror__"])
@@ -148,6 +152,11 @@ class Dim:
 
     `str(dim)` is its name, and it equals that name. As an operand it acts like a Python int: it takes
     the other operand's dtype. Arithmetic with ints gives another dim, and a comparison a boolean value.
+
+    Example:
+        >>> x = Builder().input("x", "float32", ["N", 6])
+        >>> x.reshape(x.shape[0] * 2, 3).shape
+        ('2*N', 3)
     """
 
     __slots__ = ("_compute", "_size", "_source")
@@ -174,12 +183,14 @@ class Dim:
     __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)  # type: ignore[assignment]
 
     def __neg__(self) -> int | Dim:
+        """Multiplies the size by -1."""
         return self * -1
 
     def __hash__(self) -> int:
         return hash(str(self))
 
     def __int__(self) -> NoReturn:
+        """Raises TypeError, since Python cannot know the size while the graph is built."""
         raise TypeError(
             f"The size {self} is known only at run time, so Python cannot use it as a number. "
             "Use it as an operand of a value, or give the input a fixed size."
@@ -195,4 +206,5 @@ class Dim:
 
 
 def size_of(dim: int | Dim) -> Size:
+    """The verifier's form of a size."""
     return dim._size if isinstance(dim, Dim) else dim

@@ -21,20 +21,72 @@ Names = Iterable[str] | str
 
 
 def vjp(model: ModelOrPath, wrt: Names, of: Names) -> onnx.ModelProto:
-    """`model` with an input `grad_<y>` for each `y` in `of`, and an output `grad_<x>` for each `x` in `wrt`.
+    """Adds the backward pass (the vector-Jacobian product) to a model.
 
-    `wrt` names inputs and initializers. The result keeps the model's opset unless a gradient needs a later one.
+    Args:
+        model: A `ModelProto`, or the path of a model file.
+        wrt: The names of the inputs and initializers to differentiate with respect to.
+        of: The names of the outputs to differentiate.
+
+    Returns:
+        A new model with an extra input `grad_<y>` for each `y` in `of`, and an extra output `grad_<x>` for each `x`
+        in `wrt`. It keeps the model's opset unless a gradient needs a later one.
+
+    Raises:
+        BuildError: A name is unknown, or is not that of a float tensor.
+        MissingGradientError: A node between `wrt` and `of` has no gradient.
+
+    Example:
+        >>> b = Builder()
+        >>> model = b.to_onnx({"y": b.input("x", "float32", ["N"]).tanh()})
+        >>> [output.name for output in vjp(model, wrt="x", of="y").graph.output]
+        ['y', 'grad_x']
     """
     return differentiate(model, wrt, of, embed)
 
 
 def convert(model: ModelOrPath, opset: int) -> onnx.ModelProto:
-    """`model` at another opset, with the same results. Raises ConversionError if there is no such model."""
+    """Converts a model to an older or a newer opset.
+
+    Args:
+        model: A `ModelProto`, or the path of a model file.
+        opset: The opset to convert to.
+
+    Returns:
+        A new model with the same inputs, outputs and results.
+
+    Raises:
+        ConversionError: Some nodes have no exact form at that opset. The message lists them.
+
+    Example:
+        >>> b = Builder()
+        >>> model = b.to_onnx({"y": b.input("x", "float32", ["N"]).gelu()})
+        >>> "Erf" in [node.op_type for node in convert(model, 11).graph.node]
+        True
+    """
     return rewrite_at(model, check_opset(opset), embed)
 
 
 def simplify(model: ModelOrPath) -> onnx.ModelProto:
-    """`model` without the nodes that do nothing, with small constants folded and equal nodes merged."""
+    """Removes the nodes that do nothing, folds small constants and merges common subexpressions.
+
+    Args:
+        model: A `ModelProto`, or the path of a model file.
+
+    Returns:
+        A new model with the same inputs, outputs and results.
+
+    Raises:
+        verify.ModelFileError: The file cannot be read.
+        verify.VerifyError: The model is invalid.
+
+    Example:
+        >>> model = onnx.parser.parse_model(
+        ...     '<ir_version: 10, opset_import: ["" : 21]> g (float[2] x) => (float[2] y) {t = Identity(x) y = Relu(t)}'
+        ... )
+        >>> [node.op_type for node in simplify(model).graph.node]
+        ['Relu']
+    """
     return rewrite_at(model, None, embed)
 
 

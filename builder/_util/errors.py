@@ -20,7 +20,7 @@ class FeedError(ValueError):
 
 
 class CheckpointError(ValueError):
-    """A file is no checkpoint, or not one of this trainer."""
+    """A file is not a checkpoint, or does not fit this trainer."""
 
 
 class RunError(RuntimeError):

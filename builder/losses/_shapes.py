@@ -1,6 +1,6 @@
-"""The shapes of a loss's targets and weights. Broadcasting [N] against [N, 1] would pair every row with every other.
+"""Checks the shapes of a loss's targets and weights, at run time where the declared sizes leave them open.
 
-What the declared sizes leave open is checked at run time.
+Unchecked, [N] would broadcast against [N, 1] and pair every row with every other.
 """
 
 from collections import Counter
@@ -16,8 +16,8 @@ from builder._util.errors import BuildError
 from verify._exports import INT64, Shape, Size, differ, shapes_differ
 
 
-def of_shape(value: Value, sizes: core.Dims | Value, problem: str) -> Value:
-    """`value`, which must have the shape `sizes`."""
+def require_shape(value: Value, sizes: core.Dims | Value, problem: str) -> Value:
+    """Returns `value`. Unless it has the shape `sizes`, the build or the run fails with `problem`."""
     own, wanted = value._type.shape, None if isinstance(sizes, Value) else tuple(map(size_of, sizes))
     if own is not None and own == wanted:
         return value
@@ -28,37 +28,39 @@ def of_shape(value: Value, sizes: core.Dims | Value, problem: str) -> Value:
             return shapes.reshape(value, sizes)
     # Joined both ways, the two shapes have one length whatever their ranks.
     a, b = op("Shape", value), lift(value._graph, sizes, INT64)
-    return shapes.reshape(_checked(value, op("Concat", a, b, axis=0) != op("Concat", b, a, axis=0), problem), sizes)
+    return shapes.reshape(_assert_none(value, op("Concat", a, b, axis=0) != op("Concat", b, a, axis=0), problem), sizes)
 
 
-def within(name: str, weight: Value, input: Value) -> Value:
-    """`weight`, which must broadcast to the shape of `input`."""
+def require_broadcastable(name: str, weight: Value, input: Value) -> Value:
+    """Returns `weight`. Unless it broadcasts to the shape of `input`, the build or the run fails."""
     problem = (
         f"{name} is {weight._type}, and the input is {input._type}. From the last axis back, give {name} the input's "
         f"sizes or 1: for one number per row of a matrix, {name}[:, None]"
     )
-    own, whole = weight._type.shape, input._type.shape
+    own, input_shape = weight._type.shape, input._type.shape
     if own == ():
         return weight
-    if own is not None and whole is not None:
-        pairs = [(a, b) for a, b in zip(own[::-1], whole[::-1], strict=False) if a not in (1, b)]
-        if len(own) > len(whole) or any(differ(a, b) or is_misplaced(a, b, whole) for a, b in pairs):
+    if own is not None and input_shape is not None:
+        pairs = [(a, b) for a, b in zip(own[::-1], input_shape[::-1], strict=False) if a not in (1, b)]
+        if len(own) > len(input_shape) or any(differ(a, b) or names_other_axis(a, b, input_shape) for a, b in pairs):
             fail(weight, problem)
         if not pairs:
             return weight
-    sizes, goal = op("Shape", weight), op("Shape", input)
+    sizes, input_sizes = op("Shape", weight), op("Shape", input)
     # The input's size for each axis of the weight, or -1 for an axis that the input lacks.
-    aligned = op("Slice", op("Concat", core.full_like(sizes, -1), goal, axis=0), op("Shape", goal), [shapes.END])
-    return _checked(weight, (aligned == -1) | ((sizes != 1) & (sizes != aligned)), problem)
+    aligned = op(
+        "Slice", op("Concat", core.full_like(sizes, -1), input_sizes, axis=0), op("Shape", input_sizes), [shapes.END]
+    )
+    return _assert_none(weight, (aligned == -1) | ((sizes != 1) & (sizes != aligned)), problem)
 
 
-def is_misplaced(size: Size, wanted: Size, shape: Shape) -> bool:
+def names_other_axis(size: Size, wanted: Size, shape: Shape) -> bool:
     """Whether `size` names another axis of `shape`, and so would equal `wanted` only by chance."""
     return size != wanted and not isinstance(size, int) and size in shape
 
 
-def _checked(value: Value, mismatches: Value, problem: str) -> Value:
-    """`value`, in a graph whose run fails if any of `mismatches` is true."""
+def _assert_none(value: Value, mismatches: Value, problem: str) -> Value:
+    """Returns `value`, with a run-time check that fails if any of `mismatches` is true."""
     zero = checked_zero(mismatches.sum() > 0, f"{problem}.")
     return op("Where", zero == 0, value, 0)
 

@@ -13,7 +13,18 @@ from builder.nn._layer import WeightedLayer
 
 
 class ConvTranspose(WeightedLayer):
-    """A transposed convolution over as many spatial axes as its input has."""
+    """A transposed convolution of `[batch, channels, *spatial]`, over as many spatial axes as its input has.
+
+    Args:
+        padding: How much is cut from both sides of each spatial axis of the result.
+        output_padding: How much is added at the end of each spatial axis of the result.
+
+    The other arguments are as for `Conv`.
+
+    Example:
+        >>> nn.ConvTranspose(3, 2, stride=2)(Builder().input("x", "float32", ["N", 16, 4, 4])).shape
+        ('N', 3, 8, 8)
+    """
 
     def __init__(
         self,
@@ -40,9 +51,9 @@ class ConvTranspose(WeightedLayer):
         kernel = self._per_axis("kernel_size", self._kernel_size, x.ndim - 2)
         shape = [channels, self._out_channels // self._groups, *kernel]
         bound = math.prod(shape[1:]) ** -0.5
-        self._make_within("weight", bound, shape, x.dtype)
+        self._add_uniform_weight("weight", bound, shape, x.dtype)
         if self._has_bias:
-            self._make_within("bias", bound, [self._out_channels], x.dtype)
+            self._add_uniform_weight("bias", bound, [self._out_channels], x.dtype)
 
     def _forward(self, x: Value) -> Value:
         weight = self.weight

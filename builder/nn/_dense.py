@@ -24,22 +24,38 @@ class _Affine(WeightedLayer):
         super().__init__(name)
         self._has_bias = bias
 
-    def _make_uniform(self, x: Value, shape: Sequence[int]) -> None:
+    def _add_weight_and_bias(self, x: Value, shape: Sequence[int]) -> None:
         rng, bound = self._rng(), 1 / math.sqrt(math.prod(shape[1:]))
-        self._make("weight", rng.uniform(-bound, bound, shape), x.dtype)
+        self._add_weight("weight", rng.uniform(-bound, bound, shape), x.dtype)
         if self._has_bias:
-            self._make("bias", rng.uniform(-bound, bound, shape[:1]), x.dtype)
+            self._add_weight("bias", rng.uniform(-bound, bound, shape[:1]), x.dtype)
 
 
 class Linear(_Affine):
-    """`x @ weight.T + bias`, on the last axis."""
+    """Computes `x @ weight.T + bias` on the last axis. `weight` is `[out_features, in_features]`.
+
+    Args:
+        out_features: The size of the result's last axis. `in_features` comes from the first input.
+        bias: Whether to add a bias.
+        name: The prefix of the weights' names. By default a numbered one, such as `linear_0`.
+
+    Raises:
+        BuildError: At the first call, the input is not a float, or its last axis has no fixed size.
+
+    Example:
+        >>> layer = nn.Linear(8)
+        >>> layer(Builder().input("x", "float32", ["N", 3])).shape
+        ('N', 8)
+        >>> layer.weight.shape
+        (8, 3)
+    """
 
     def __init__(self, out_features: SupportsIndex, *, bias: bool = True, name: str | None = None) -> None:
         super().__init__(bias, name)
         self._out_features = check_int("out_features", out_features)
 
     def _build(self, x: Value) -> None:
-        self._make_uniform(x, [self._out_features, *self._fixed_sizes(x, [-1], "[..., features]", 1)])
+        self._add_weight_and_bias(x, [self._out_features, *self._fixed_sizes(x, [-1], "[..., features]", 1)])
 
     def _forward(self, x: Value) -> Value:
         weight, bias = self.weight, self.bias
@@ -49,7 +65,26 @@ class Linear(_Affine):
 
 
 class Conv(_Affine):
-    """A convolution over as many spatial axes as its input has."""
+    """A convolution of `[batch, channels, *spatial]`, over as many spatial axes as its input has.
+
+    Args:
+        out_channels: The number of filters. The input's channels come from the first call.
+        kernel_size: One int for all spatial axes, or one for each, as for `stride`, `padding` and `dilation`.
+        stride: The distance between windows.
+        padding: The padding on both sides of an axis. "valid" is none, and "same" keeps the sizes at stride 1.
+        dilation: The distance between the elements of a window.
+        groups: The number of groups of channels that are convolved separately.
+        bias: Whether to add a bias.
+        padding_mode: What fills the padding.
+        name: The prefix of the weights' names. By default a numbered one, such as `conv_0`.
+
+    Raises:
+        BuildError: The input has no spatial axis or no fixed number of channels, or a setting does not fit its rank.
+
+    Example:
+        >>> nn.Conv(16, 3, stride=2, padding=1)(Builder().input("x", "float32", ["N", 3, 8, 8])).shape
+        ('N', 16, 4, 4)
+    """
 
     def __init__(
         self,
@@ -76,7 +111,7 @@ class Conv(_Affine):
         (channels,) = self._fixed_sizes(x, [1], "[batch, channels, *spatial]", 3)
         kernel = self._per_axis("kernel_size", self._kernel_size, x.ndim - 2)
         # If the groups do not divide the channels, Conv's verifier says so.
-        self._make_uniform(x, [self._out_channels, max(channels // self._groups, 1), *kernel])
+        self._add_weight_and_bias(x, [self._out_channels, max(channels // self._groups, 1), *kernel])
 
     def _forward(self, x: Value) -> Value:
         weight = self.weight
@@ -100,7 +135,22 @@ class Conv(_Affine):
 
 
 class Embedding(WeightedLayer):
-    """Looks up rows of a table. The row `padding_idx` starts as zeros and gets no gradient."""
+    """Looks up rows of a trainable table by integer index. An index out of range fails the run.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The size of a row.
+        padding_idx: A row that starts as zeros and gets no gradient.
+        dtype: The table's float dtype.
+        name: The prefix of the weights' names. By default a numbered one, such as `embedding_0`.
+
+    Raises:
+        BuildError: The input is not an integer, or `padding_idx` is out of range.
+
+    Example:
+        >>> nn.Embedding(100, 16)(Builder().input("tokens", "int64", ["N", "T"])).shape
+        ('N', 'T', 16)
+    """
 
     def __init__(
         self,
@@ -125,7 +175,7 @@ class Embedding(WeightedLayer):
         table = self._rng().standard_normal((self._rows, self._width))
         if self._padding_idx is not None:
             table[self._padding_idx] = 0
-        self._make("weight", table, self._dtype)
+        self._add_weight("weight", table, self._dtype)
 
     def _forward(self, x: Value) -> Value:
         if x.dtype.kind not in "iu":

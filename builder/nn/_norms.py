@@ -17,7 +17,18 @@ from builder.nn._layer import Layer
 
 
 class GroupNorm(Layer):
-    """Normalizes each sample over each of `num_groups` groups of its channels (axis 1)."""
+    """Normalizes each sample to mean 0 and variance 1 within each group of its channels (axis 1).
+
+    Args:
+        num_groups: The number of groups, which must divide the number of channels.
+        eps: Is added to the variance.
+        affine: Whether each channel has a trainable weight and bias.
+        name: The prefix of the weights' names. By default a numbered one, such as `groupnorm_0`.
+
+    Example:
+        >>> nn.GroupNorm(2)(Builder().input("x", "float32", ["N", 6, 8, 8])).shape
+        ('N', 6, 8, 8)
+    """
 
     def __init__(self, num_groups: int, *, eps: float = 1e-5, affine: bool = True, name: str | None = None) -> None:
         super().__init__(name)
@@ -31,8 +42,8 @@ class GroupNorm(Layer):
         if self._shape[0] % self._groups:
             self._fail(f"has num_groups={self._groups} for {self._shape[0]} channels. Give a number that divides them")
         if self._affine:
-            self._make("weight", np.ones(self._shape), x.dtype)
-            self._make("bias", np.zeros(self._shape), x.dtype)
+            self._add_weight("weight", np.ones(self._shape), x.dtype)
+            self._add_weight("bias", np.zeros(self._shape), x.dtype)
 
     def _forward(self, x: Value) -> Value:
         self._check_float(x.dtype)
@@ -42,7 +53,9 @@ class GroupNorm(Layer):
         groups = widened(x).reshape(batch, self._groups, channels // self._groups * math.prod(sizes))
         centred, _ = centre(groups, [2])
         y = shapes.reshape_like((centred * _inverse_root_mean_square(centred, [2], self._eps)).astype(x.dtype), x)
-        return y * per_channel(self._made["weight"], x) + per_channel(self._made["bias"], x) if self._affine else y
+        return (
+            y * per_channel(self._weights["weight"], x) + per_channel(self._weights["bias"], x) if self._affine else y
+        )
 
 
 class _TrailingNorm(Layer):
@@ -51,23 +64,36 @@ class _TrailingNorm(Layer):
     ) -> None:
         super().__init__(name)
         sizes = shape if isinstance(shape, Sequence) else [shape]
-        self._stated = [] if shape is None else [check_int("normalized_shape", size) for size in sizes]
+        self._given_shape = [] if shape is None else [check_int("normalized_shape", size) for size in sizes]
         self._affine, self._has_bias = affine, bias
 
     def _trailing(self, x: Value) -> list[int]:
-        count = len(self._stated) or 1
+        count = len(self._given_shape) or 1
         return self._fixed_sizes(x, range(-count, 0), f"[..., {', '.join(['features'] * count)}]", count)
 
     def _build(self, x: Value) -> None:
-        self._shape = self._stated or self._trailing(x)
+        self._shape = self._given_shape or self._trailing(x)
         if self._affine:
-            self._make("weight", np.ones(self._shape), x.dtype)
+            self._add_weight("weight", np.ones(self._shape), x.dtype)
         if self._affine and self._has_bias:
-            self._make("bias", np.zeros(self._shape), x.dtype)
+            self._add_weight("bias", np.zeros(self._shape), x.dtype)
 
 
 class LayerNorm(_TrailingNorm):
-    """Normalizes over the last axis, or over the trailing axes of the sizes `normalized_shape`."""
+    """Normalizes to mean 0 and variance 1 over the last axes.
+
+    Args:
+        normalized_shape: The sizes of those axes. By default, the last axis alone is normalized.
+        eps: Is added to the variance.
+        elementwise_affine: Whether the result has a trainable weight and bias.
+        bias: If false, there is only the weight.
+        name: The prefix of the weights' names. By default a numbered one, such as `layernorm_0`.
+
+    Example:
+        >>> b = Builder()
+        >>> b.run(nn.LayerNorm(eps=0)(b.constant([1.0, 5.0]))).tolist()
+        [-1.0, 1.0]
+    """
 
     def __init__(
         self,
@@ -83,12 +109,24 @@ class LayerNorm(_TrailingNorm):
 
     def _forward(self, x: Value) -> Value:
         self._check_reuse(x, self._trailing(x), self._shape)
-        scale = self._made.get("weight", np.ones(self._shape, x.dtype))
+        scale = self._weights.get("weight", np.ones(self._shape, x.dtype))
         return op("LayerNormalization", x, scale, self.bias, axis=-len(self._shape), epsilon=self._eps)
 
 
 class RMSNorm(_TrailingNorm):
-    """Divides by the root mean square over the last axis, or over the trailing axes of the sizes `normalized_shape`."""
+    """Divides by the root mean square over the last axes.
+
+    Args:
+        normalized_shape: The sizes of those axes. By default, the last axis alone is normalized.
+        eps: Is added to the mean square. By default the machine epsilon of float32, or of float64 for such an input.
+        elementwise_affine: Whether the result has a trainable weight.
+        name: The prefix of the weights' names. By default a numbered one, such as `rmsnorm_0`.
+
+    Example:
+        >>> b = Builder()
+        >>> b.run(nn.RMSNorm(eps=0)(b.constant([2.0, -2.0]))).tolist()
+        [1.0, -1.0]
+    """
 
     def __init__(
         self,
@@ -107,7 +145,7 @@ class RMSNorm(_TrailingNorm):
         wide = widened(x)
         eps = float(np.finfo(wide.dtype).eps) if self._eps is None else self._eps
         y = (wide * _inverse_root_mean_square(wide, range(-len(self._shape), 0), eps)).astype(x.dtype)
-        return y * self._made["weight"] if self._affine else y
+        return y * self._weights["weight"] if self._affine else y
 
 
 def _inverse_root_mean_square(x: Value, axes: Sequence[int], eps: float) -> Value:

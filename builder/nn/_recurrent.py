@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each level is one node of ONNX's op, which onnxruntime and other runtimes run fast."""
+"""RNN, GRU and LSTM. Each stacked layer is one node of ONNX's op, which onnxruntime and other runtimes run fast."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _Recurrent(Module):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self._hidden, self._levels = check_int("hidden_size", hidden_size), check_int("num_layers", num_layers)
+        self._hidden, self._num_layers = check_int("hidden_size", hidden_size), check_int("num_layers", num_layers)
         self._batch_first, self._has_bias = batch_first, bias
         self._dropout = Dropout(check_fraction("dropout", dropout))
         self._suffixes = ["", "_reverse"] if bidirectional else [""]
@@ -45,63 +45,101 @@ class _Recurrent(Module):
 
     def _build(self, x: Value) -> None:
         self._shape, rows = self._features(x), len(self._GATES) * self._hidden
-        for level in range(self._levels):
-            columns = len(self._suffixes) * self._hidden if level else self._shape[0]
+        for layer in range(self._num_layers):
+            columns = len(self._suffixes) * self._hidden if layer else self._shape[0]
             weights = {"weight_ih": [rows, columns], "weight_hh": [rows, self._hidden]}
             biases = {"bias_ih": [rows], "bias_hh": [rows]} if self._has_bias else {}
             for suffix in self._suffixes:
                 for stem, shape in (weights | biases).items():
-                    self._make_within(f"{stem}_l{level}{suffix}", self._hidden**-0.5, shape, x.dtype)
+                    self._add_uniform_weight(f"{stem}_l{layer}{suffix}", self._hidden**-0.5, shape, x.dtype)
 
     def _run(self, x: Value, starts: Sequence[Operand | None], lengths: Operand | None) -> list[Value]:
-        """The last level's state at every step, then each kind of state of every level after its last step."""
-        with self._called(x, self._build):
+        """Returns the last layer's output at every step, followed by each final state (h, and c for an LSTM)."""
+        with self._calling(x, self._build):
             self._check_reuse(x, self._features(x), self._shape)
-            y, ways = x.swapaxes(0, 1) if self._batch_first else x, len(self._suffixes)
+            y, directions = x.swapaxes(0, 1) if self._batch_first else x, len(self._suffixes)
             steps, batch, _ = core.dims(y)
-            counts = None if lengths is None else self._operand("lengths", lengths, x, [batch])
+            counts = None if lengths is None else self._checked_argument("lengths", lengths, x, [batch])
             if counts is not None and counts.dtype.kind not in "iu":
                 self._fail(f"got lengths of {counts._type}. Give integers")
-            firsts = [self._by_level(start, x, batch) for start in starts]
-            attrs = {"hidden_size": self._hidden, "direction": "bidirectional" if ways == 2 else "forward"}
-            lasts = []
-            for level in range(self._levels):
-                inputs = [self._dropout._forward(y) if level else y, *self._weights(level)]
-                inputs += [None if counts is None else counts.astype("int32"), *(first[level] for first in firsts)]
+            initials = [self._initial_states(start, x, batch) for start in starts]
+            attrs = {"hidden_size": self._hidden, "direction": "bidirectional" if directions == 2 else "forward"}
+            finals = []
+            for layer in range(self._num_layers):
+                inputs = [self._dropout._forward(y) if layer else y, *self._onnx_weights(layer)]
+                inputs += [
+                    None if counts is None else counts.astype("int32"),
+                    *(initial[layer] for initial in initials),
+                ]
                 y, *states = x._graph.emit(self._OP, inputs, attrs | self._attrs(), 1 + len(starts))
-                y = y.squeeze(1) if ways == 1 else y.swapaxes(1, 2).reshape(steps, batch, ways * self._hidden)
-                lasts.append([_rested(*pair, counts) for pair in zip(states, (f[level] for f in firsts), strict=True)])
-            return [y.swapaxes(0, 1) if self._batch_first else y, *map(_joined, zip(*lasts, strict=True))]
+                y = (
+                    y.squeeze(1)
+                    if directions == 1
+                    else y.swapaxes(1, 2).reshape(steps, batch, directions * self._hidden)
+                )
+                finals.append(
+                    [_final_state(*pair, counts) for pair in zip(states, (f[layer] for f in initials), strict=True)]
+                )
+            return [y.swapaxes(0, 1) if self._batch_first else y, *map(_concat, zip(*finals, strict=True))]
 
-    def _by_level(self, start: Operand | None, x: Value, batch: Any) -> Sequence[Value | None]:
+    def _initial_states(self, start: Operand | None, x: Value, batch: Any) -> Sequence[Value | None]:
         if start is None:
-            return [None] * self._levels
-        ways = len(self._suffixes)
-        return _parts(self._operand("hx", start, x, [self._levels * ways, batch, self._hidden]), self._levels)
+            return [None] * self._num_layers
+        directions = len(self._suffixes)
+        return _split(
+            self._checked_argument("hx", start, x, [self._num_layers * directions, batch, self._hidden]),
+            self._num_layers,
+        )
 
-    def _weights(self, level: int) -> list[Value | None]:
-        """ONNX's W, R and B."""
+    def _onnx_weights(self, layer: int) -> list[Value | None]:
+        """Returns one layer's weights as the inputs W, R and B of ONNX's op."""
 
         def stacked(*stems: str) -> Value:
-            ways = [[self._made[f"{stem}_l{level}{suffix}"] for stem in stems] for suffix in self._suffixes]
-            return _joined([_joined([gate for w in way for gate in self._gates(w)]).unsqueeze(0) for way in ways])
+            directions = [[self._weights[f"{stem}_l{layer}{suffix}"] for stem in stems] for suffix in self._suffixes]
+            return _concat(
+                [_concat([gate for w in direction for gate in self._gates(w)]).unsqueeze(0) for direction in directions]
+            )
 
         return [stacked("weight_ih"), stacked("weight_hh"), stacked("bias_ih", "bias_hh") if self._has_bias else None]
 
     def _gates(self, weight: Value) -> list[Value]:
-        gates = _parts(weight, len(self._GATES))
+        gates = _split(weight, len(self._GATES))
         return [gates[place] for place in self._GATES]
 
 
 class _OneState(_Recurrent):
     def __call__(self, x: Value, hx: Operand | None = None, *, lengths: Operand | None = None) -> tuple[Value, Value]:
-        """`output, h_n`. Past its entry of `lengths`, a sequence gives zeros and its state rests."""
+        """Runs the layer over the sequences in `x`, and returns `output, h_n`.
+
+        Args:
+            x: The input, with three axes.
+            hx: The initial state, `[num_layers * directions, batch, hidden_size]`. Zeros by default.
+            lengths: The length of each sequence. After a sequence's last step, its output is zero and its
+                state no longer changes.
+        """
         output, h = self._run(x, [hx], lengths)
         return output, h
 
 
 class RNN(_OneState):
-    """An Elman network: `h = tanh(x @ weight_ih.T + bias_ih + h @ weight_hh.T + bias_hh)`."""
+    """An Elman network: `h = tanh(x @ weight_ih.T + bias_ih + h @ weight_hh.T + bias_hh)`.
+
+    Args:
+        hidden_size: The size of the hidden state.
+        batch_first: Whether the input is `[batch, time, features]`, rather than `[time, batch, features]`.
+        num_layers: The number of stacked layers.
+        nonlinearity: The activation.
+        bias: Whether there are biases.
+        dropout: The probability of dropout between the stacked layers.
+        bidirectional: Whether a second set of weights reads each sequence backwards.
+        name: The prefix of the weights' names. By default a numbered one.
+
+    Example:
+        >>> x = Builder().input("x", "float32", ["N", "T", 8])
+        >>> output, h_n = nn.RNN(16, batch_first=True)(x)
+        >>> output.shape, h_n.shape
+        (('N', 'T', 16), (1, 'N', 16))
+    """
 
     _OP, _GATES = "RNN", (0,)
 
@@ -135,7 +173,23 @@ class RNN(_OneState):
 
 
 class GRU(_OneState):
-    """A gated recurrent unit. The rows of its weights are the reset, update and new gates."""
+    """A gated recurrent unit. The rows of its weights are the reset, update and new gates.
+
+    Args:
+        hidden_size: The size of the hidden state.
+        batch_first: Whether the input is `[batch, time, features]`, rather than `[time, batch, features]`.
+        num_layers: The number of stacked layers.
+        bias: Whether there are biases.
+        dropout: The probability of dropout between the stacked layers.
+        bidirectional: Whether a second set of weights reads each sequence backwards.
+        name: The prefix of the weights' names. By default a numbered one.
+
+    Example:
+        >>> x = Builder().input("x", "float32", ["N", "T", 8])
+        >>> output, h_n = nn.GRU(16, batch_first=True)(x)
+        >>> output.shape, h_n.shape
+        (('N', 'T', 16), (1, 'N', 16))
+    """
 
     _OP, _GATES = "GRU", (1, 0, 2)
 
@@ -144,28 +198,51 @@ class GRU(_OneState):
 
 
 class LSTM(_Recurrent):
-    """A long short-term memory. The rows of its weights are the input, forget, cell and output gates."""
+    """A long short-term memory. The rows of its weights are the input, forget, cell and output gates.
+
+    Args:
+        hidden_size: The size of the hidden state.
+        batch_first: Whether the input is `[batch, time, features]`, rather than `[time, batch, features]`.
+        num_layers: The number of stacked layers.
+        bias: Whether there are biases.
+        dropout: The probability of dropout between the stacked layers.
+        bidirectional: Whether a second set of weights reads each sequence backwards.
+        name: The prefix of the weights' names. By default a numbered one.
+
+    Example:
+        >>> x = Builder().input("x", "float32", ["N", "T", 8])
+        >>> output, (h_n, c_n) = nn.LSTM(16, batch_first=True)(x)
+        >>> output.shape, h_n.shape
+        (('N', 'T', 16), (1, 'N', 16))
+    """
 
     _OP, _GATES = "LSTM", (0, 3, 1, 2)
 
     def __call__(
         self, x: Value, hx: tuple[Operand, Operand] | None = None, *, lengths: Operand | None = None
     ) -> tuple[Value, tuple[Value, Value]]:
-        """`output, (h_n, c_n)`. Past its entry of `lengths`, a sequence gives zeros and its states rest."""
+        """Runs the layer over the sequences in `x`, and returns `output, (h_n, c_n)`.
+
+        Args:
+            x: The input, with three axes.
+            hx: The initial states `(h_0, c_0)`, each `[num_layers * directions, batch, hidden_size]`. Zeros by default.
+            lengths: The length of each sequence. After a sequence's last step, its output is zero and its
+                state no longer changes.
+        """
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             self._fail("has two states. Give hx=(h_0, c_0)")
         output, h, c = self._run(x, hx or [None, None], lengths)
         return output, (h, c)
 
 
-def _parts(x: Value, count: int) -> Sequence[Value]:
+def _split(x: Value, count: int) -> Sequence[Value]:
     return x._graph.emit("Split", [x, [x.shape[0] // count] * count], {}, count) if count > 1 else [x]
 
 
-def _rested(last: Value, first: Value | None, lengths: Value | None) -> Value:
-    """A sequence of no steps keeps its first state, where the op gives zeros."""
-    return last if first is None or lengths is None else where(lengths.unsqueeze(1) == 0, first, last)
+def _final_state(final: Value, initial: Value | None, lengths: Value | None) -> Value:
+    """Gives a sequence of length 0 its initial state as the final one, where ONNX's op gives zeros."""
+    return final if initial is None or lengths is None else where(lengths.unsqueeze(1) == 0, initial, final)
 
 
-def _joined(parts: Sequence[Value]) -> Value:
+def _concat(parts: Sequence[Value]) -> Value:
     return op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]

@@ -11,26 +11,49 @@ from builder._ir.array.core import op
 from builder._ir.value import Value
 from builder._util.errors import BuildError
 
-# From a weight, its gradient and its moments to the new weight and the new moments.
+# Takes a weight, its gradient and its moments. Returns the new weight, followed by the new moments.
 UpdateRule = Callable[[Value, Value, Sequence[Value]], Sequence[Value]]
 
 
 class Optimizer(ABC):
+    """The base of all optimizers. Subclasses define `_moments` and `_rule`.
+
+    A rule must be elementwise, since a trainer may pack several weights into one vector and update that.
+    """
+
     lr: float
 
     @property
     @abstractmethod
     def _moments(self) -> tuple[str, ...]:
-        """The names of the arrays that it keeps for each weight. They start as zeros."""
+        """The names of the arrays that the optimizer keeps for each weight. They start as zeros."""
 
     @abstractmethod
     def _rule(self, lr: Value, step: Value) -> UpdateRule:
-        """The rule for the weights that are at their `step`-th update, counted from 1."""
+        """Returns the function that updates one weight. `step` is the number of that update, counted from 1."""
 
 
 @frozen
 class SGD(Optimizer):
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum.
+
+    Args:
+        lr: The learning rate.
+        momentum: The factor by which the velocity decays in each update.
+        dampening: The share of each gradient after the first that is kept out of the velocity.
+        weight_decay: The multiple of the weight that is added to its gradient (an L2 penalty).
+        nesterov: Uses Nesterov's momentum. It needs a `momentum` and no `dampening`.
+
+    Raises:
+        BuildError: A setting is out of range.
+
+    Example:
+        >>> b = Builder()
+        >>> w = b.param("w", 1.0)
+        >>> loss = Trainer(w * w, optim.SGD(lr=0.1)).step({})
+        >>> round(float(b.run(w)), 3)
+        0.8
+    """
 
     lr: float = 1e-3
     momentum: float = field(default=0.0, kw_only=True)
@@ -39,7 +62,9 @@ class SGD(Optimizer):
     nesterov: bool = field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check(lr=self.lr, momentum=self.momentum, dampening=self.dampening, weight_decay=self.weight_decay)
+        _check_non_negative(
+            lr=self.lr, momentum=self.momentum, dampening=self.dampening, weight_decay=self.weight_decay
+        )
         if self.nesterov and (not self.momentum or self.dampening):
             raise BuildError("nesterov=True needs a momentum above 0, and no dampening.")
 
@@ -53,8 +78,8 @@ class SGD(Optimizer):
             if not self.momentum:
                 return [weight - lr * g]
             # The first gradient enters undamped.
-            fresh = g * (1 - (step > 1).astype(g.dtype) * self.dampening) if self.dampening else g
-            velocity = moments[0] * self.momentum + fresh
+            damped = g * (1 - (step > 1).astype(g.dtype) * self.dampening) if self.dampening else g
+            velocity = moments[0] * self.momentum + damped
             return [weight - lr * (g + velocity * self.momentum if self.nesterov else velocity), velocity]
 
         return update
@@ -62,7 +87,25 @@ class SGD(Optimizer):
 
 @frozen
 class Adam(Optimizer):
-    """Adam. `weight_decay` adds to the gradient."""
+    """Adam: divides the running mean of each gradient by the root of its running mean square.
+
+    Args:
+        lr: The learning rate.
+        betas: The factors by which the mean and the mean square decay in each update.
+        eps: Is added to the divisor.
+        weight_decay: The multiple of the weight that is added to its gradient (an L2 penalty).
+        amsgrad: Divides by the root of the largest mean square so far.
+
+    Raises:
+        BuildError: A setting is out of range.
+
+    Example:
+        >>> b = Builder()
+        >>> w = b.param("w", 1.0)
+        >>> loss = Trainer(w * w, optim.Adam(lr=0.1)).step({})
+        >>> round(float(b.run(w)), 3)
+        0.9
+    """
 
     lr: float = 1e-3
     betas: tuple[float, float] = field(default=(0.9, 0.999), kw_only=True)
@@ -71,7 +114,7 @@ class Adam(Optimizer):
     amsgrad: bool = field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
+        _check_non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
         betas = self.betas if isinstance(self.betas, Sequence) else ()
         if len(betas) != 2 or not all(isinstance(beta, Real) and 0 <= beta < 1 for beta in betas):
             raise BuildError(f"betas is {self.betas!r}. Give two numbers of at least 0 and below 1.")
@@ -84,7 +127,7 @@ class Adam(Optimizer):
         first, second = self.betas
         # Both bias corrections move into two scalars, which saves passes over the weights.
         root = _bias_correction(second, step.astype(lr.dtype)).sqrt()
-        rate, floor = lr * root / _bias_correction(first, step.astype(lr.dtype)), root * self.eps
+        rate, eps = lr * root / _bias_correction(first, step.astype(lr.dtype)), root * self.eps
 
         def update(weight: Value, g: Value, moments: Sequence[Value]) -> Sequence[Value]:
             if self.weight_decay:
@@ -93,7 +136,7 @@ class Adam(Optimizer):
             squares = [moments[1] * second + g * g * (1 - second)]
             if self.amsgrad:
                 squares.append(op("Max", moments[2], squares[0]))
-            return [weight - rate * (mean / (squares[-1].sqrt() + floor)), mean, *squares]
+            return [weight - rate * (mean / (squares[-1].sqrt() + eps)), mean, *squares]
 
         return update
 
@@ -103,7 +146,23 @@ class Adam(Optimizer):
 
 @frozen
 class AdamW(Adam):
-    """Adam whose `weight_decay` shrinks the weight directly."""
+    """Adam with decoupled weight decay.
+
+    Args:
+        weight_decay: Each update first multiplies the weight by `1 - lr * weight_decay`.
+
+    The other arguments are as for `Adam`.
+
+    Raises:
+        BuildError: A setting is out of range.
+
+    Example:
+        >>> b = Builder()
+        >>> w = b.param("w", 1.0)
+        >>> loss = Trainer(w * w, optim.AdamW(lr=0.1, weight_decay=0.5)).step({})
+        >>> round(float(b.run(w)), 3)
+        0.85
+    """
 
     weight_decay: float = field(default=1e-2, kw_only=True)
 
@@ -113,7 +172,26 @@ class AdamW(Adam):
 
 @frozen
 class RMSprop(Optimizer):
-    """Divides each gradient by the root of its running mean square, or with `centered` of its variance."""
+    """Divides each gradient by the root of its running mean square.
+
+    Args:
+        lr: The learning rate.
+        alpha: The factor by which the mean square decays in each update.
+        eps: Is added to the divisor.
+        weight_decay: The multiple of the weight that is added to its gradient (an L2 penalty).
+        momentum: The factor by which the velocity decays in each update.
+        centered: Divides by the root of the running variance instead.
+
+    Raises:
+        BuildError: A setting is out of range.
+
+    Example:
+        >>> b = Builder()
+        >>> w = b.param("w", 1.0)
+        >>> loss = Trainer(w * w, optim.RMSprop(lr=0.01)).step({})
+        >>> round(float(b.run(w)), 3)
+        0.9
+    """
 
     lr: float = 1e-2
     alpha: float = field(default=0.99, kw_only=True)
@@ -123,7 +201,9 @@ class RMSprop(Optimizer):
     centered: bool = field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check(lr=self.lr, alpha=self.alpha, eps=self.eps, weight_decay=self.weight_decay, momentum=self.momentum)
+        _check_non_negative(
+            lr=self.lr, alpha=self.alpha, eps=self.eps, weight_decay=self.weight_decay, momentum=self.momentum
+        )
         if self.alpha > 1:
             raise BuildError(f"alpha is {self.alpha!r}. Give a number from 0 to 1.")
 
@@ -134,28 +214,28 @@ class RMSprop(Optimizer):
     def _rule(self, lr: Value, step: Value) -> UpdateRule:
         def update(weight: Value, g: Value, moments: Sequence[Value]) -> Sequence[Value]:
             g = g + weight * self.weight_decay if self.weight_decay else g
-            spread = moments[0] * self.alpha + g * g * (1 - self.alpha)
-            kept = [spread]
+            variance = moments[0] * self.alpha + g * g * (1 - self.alpha)
+            new_moments = [variance]
             if self.centered:
-                kept.append(moments[1] * self.alpha + g * (1 - self.alpha))
+                new_moments.append(moments[1] * self.alpha + g * (1 - self.alpha))
                 # Under a steady gradient the difference can round to below 0.
-                spread = op("Max", spread - kept[1] * kept[1], 0)
-            move = g / (spread.sqrt() + self.eps)
+                variance = op("Max", variance - new_moments[1] * new_moments[1], 0)
+            direction = g / (variance.sqrt() + self.eps)
             if self.momentum:
-                move = moments[-1] * self.momentum + move
-                kept.append(move)
-            return [weight - lr * move, *kept]
+                direction = moments[-1] * self.momentum + direction
+                new_moments.append(direction)
+            return [weight - lr * direction, *new_moments]
 
         return update
 
 
 def _bias_correction(beta: float, step: Value) -> Value:
-    """1 - beta ** step. Written so, it would lose three of float32's seven digits at beta = 0.999."""
+    """Computes 1 - beta ** step through tanh. The direct form loses three of float32's seven digits at beta = 0.999."""
     half = (step * (-math.log(beta) / 2 if beta else 1e4)).tanh()
     return 2 * half / (1 + half)
 
 
-def _check(**settings: object) -> None:
+def _check_non_negative(**settings: object) -> None:
     for name, value in settings.items():
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
             raise BuildError(f"{name} is {value!r:.80}. Give a finite number of 0 or more.")

@@ -17,15 +17,32 @@ if TYPE_CHECKING:
 
 __all__ = ["GraphCase", "check_gradients", "conditional_graphs"]
 
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 def conditional_graphs(
     *, opset: int = 21, dtype: DTypeLike = "float64", max_depth: int = 3
 ) -> SearchStrategy[GraphCase]:
-    """Graphs of smooth functions and of conditionals nested up to `max_depth`, each in a new builder.
+    """Returns a Hypothesis strategy for graphs of smooth functions and nested conditionals, each in a new builder.
 
-    It needs `pip install onnxwright[testing]`.
+    It needs Hypothesis, which the extra `testing` installs.
+
+    Args:
+        opset: The opset of the builders, from 11.
+        dtype: float32 or float64.
+        max_depth: How deep conditionals nest, from 1 to 8.
+
+    Raises:
+        BuildError: An argument is out of range.
+
+    Example:
+        >>> from hypothesis import given, settings
+        >>> from builder.testing import conditional_graphs
+        >>> @settings(max_examples=2, deadline=None)
+        ... @given(conditional_graphs(max_depth=1))
+        ... def test_exports(case):
+        ...     case.builder.to_onnx({"y": case.y})
+        >>> test_exports()
     """
     from builder.testing._strategies import graphs
 
@@ -33,6 +50,6 @@ def conditional_graphs(
         raise BuildError(f"At opset {opset} the branches of an If cannot differ in shape. Use opset 11 or later.")
     if (name := to_dtype(dtype).name) not in ("float32", "float64"):
         raise BuildError(f"dtype is {name}. Give float32 or float64.")
-    if max_depth not in range(1, _DEEPEST + 1):
-        raise BuildError(f"max_depth is {max_depth!r}. Give an int from 1 to {_DEEPEST}.")
+    if max_depth not in range(1, _MAX_DEPTH + 1):
+        raise BuildError(f"max_depth is {max_depth!r}. Give an int from 1 to {_MAX_DEPTH}.")
     return graphs(opset, name, max_depth)

@@ -15,11 +15,11 @@ from builder.testing._differences import Slope
 from builder.testing._subject import Position, Subject
 from verify._exports import Array, is_float
 
-_MOST_ELEMENTS = 100_000
+_MAX_ELEMENTS = 100_000
 _BACKWARD_ROUNDINGS = 32  # of the largest gradient: what the backward pass may lose in a sum that cancels
-_NOISE_REACH = 4  # since a few runs show only a part of the noise
-_MOST_DOUBT = 0.05  # as a share of the largest gradient. A slope less certain than this confirms nothing.
-_KINK_REACH = 16  # Where kinks coincide, the gradient need not lie between the slopes on the two sides.
+_NOISE_FACTOR = 4  # since a few runs show only a part of the noise
+_MAX_ERROR_SHARE = 0.05  # of the largest gradient. A slope with a larger error bound confirms nothing.
+_KINK_FACTOR = 16  # Where kinks coincide, the gradient need not lie between the slopes on the two sides.
 
 
 @frozen
@@ -32,7 +32,7 @@ class _Element:
     gradient: float
     tolerance: float
     noise: float
-    most_doubt: float
+    max_error_bound: float
     first: Slope
 
     @property
@@ -50,26 +50,38 @@ def check_gradients(
     samples: int | None = None,
     training: bool = False,
 ) -> None:
-    """Compares `b.grad` with finite differences, and raises an AssertionError that names the worst element.
+    """Compares the gradients of `b.grad` with finite differences. The builder is left as it was.
 
-    `xs` are float32 or float64 inputs, params or states. An element may be off by `rtol` of its size, beyond
-    what the differences themselves leave in doubt: 2e-3 by default, or 1e-6 in a float64 graph. `samples`
-    checks only that many elements of each of `xs`. The builder is left as it was.
+    Args:
+        y: A float value. If it has several elements, their sum with fixed random weights is checked.
+        xs: Inputs, params or states, in float32 or float64. Computed values cannot be checked.
+        feeds: As for `b.run`.
+        rtol: How far an element may be off, as a share of its size, beyond the error of the differences
+            themselves. By default 2e-3, or 1e-6 in a float64 graph.
+        samples: Checks only this many elements of each of `xs`.
+        training: The value of `b.training` in the check.
 
-    Inner values and random ops cannot be checked, and are a BuildError. Elements at a kink, or whose effect is
-    lost in rounding, give a RuntimeWarning, or a BuildError if no other is left.
+    Raises:
+        AssertionError: A gradient is wrong. The message names the worst element.
+        BuildError: The graph has a random op, or no element can be checked. If only some cannot, because they lie at
+            a kink or their effect is lost in rounding, there is a RuntimeWarning instead.
+
+    Example:
+        >>> from builder.testing import check_gradients
+        >>> x = Builder().input("x", "float64", ["N"])
+        >>> check_gradients(x.softmax(), [x], {"x": [1.0, 2.0, 3.0]})
     """
     xs = list(xs) if isinstance(xs, Iterable) and not isinstance(xs, Value) else [xs]
     _check_arguments(y, xs, rtol, samples)
     subject = Subject(y, xs, {} if feeds is None else feeds, training)
-    count = sum(min(subject.arrays[x.name].size, samples or _MOST_ELEMENTS + 1) for x in xs)
-    if count > _MOST_ELEMENTS:
-        raise BuildError(f"xs have over {_MOST_ELEMENTS:,} elements, and each takes two runs. Pass samples=100 or so.")
+    count = sum(min(subject.arrays[x.name].size, samples or _MAX_ELEMENTS + 1) for x in xs)
+    if count > _MAX_ELEMENTS:
+        raise BuildError(f"xs have over {_MAX_ELEMENTS:,} elements, and each takes two runs. Pass samples=100 or so.")
     if rtol is None:
         rtol = 2e-3 if subject.epsilon > np.finfo(np.float64).eps else 1e-6
     with np.errstate(all="ignore"):
-        suspects = sorted(_suspects(subject, xs, rtol, samples), key=lambda element: -element.first_error)
-        unchecked = [element.label for element in suspects if not _confirm(subject, element)]
+        unconfirmed = sorted(_unconfirmed(subject, xs, rtol, samples), key=lambda element: -element.first_error)
+        unchecked = [element.label for element in unconfirmed if not _confirm(subject, element)]
     if unchecked:
         message = (
             f"Finite differences cannot check {len(unchecked)} of {count} elements, such as {unchecked[0]}. There "
@@ -100,8 +112,8 @@ def _check_arguments(y: Value, xs: Sequence[Value], rtol: float | None, samples:
         raise BuildError(f"samples is {samples!r}. Give an int of 1 or more, or None for every element.")
 
 
-def _suspects(subject: Subject, xs: Sequence[Value], rtol: float, samples: int | None) -> Iterator[_Element]:
-    """The elements that one difference does not confirm."""
+def _unconfirmed(subject: Subject, xs: Sequence[Value], rtol: float, samples: int | None) -> Iterator[_Element]:
+    """Yields the elements whose gradient the difference at the default step does not confirm."""
     gradients = subject.gradients()
     largest = max(_scale(gradient) for gradient, _ in gradients)
     for index, (x, (gradient, noise)) in enumerate(zip(xs, gradients, strict=True)):
@@ -111,16 +123,23 @@ def _suspects(subject: Subject, xs: Sequence[Value], rtol: float, samples: int |
             )
         scale = _scale(gradient)
         # A gradient that cancels, like that of a bias before a batch norm, has no scale of its own.
-        cancels = not (np.abs(gradient) > _NOISE_REACH * noise).any()
-        most_doubt = _MOST_DOUBT * (max(largest, 1) if cancels else scale)
+        cancels = not (np.abs(gradient) > _NOISE_FACTOR * noise).any()
+        max_error_bound = _MAX_ERROR_SHARE * (max(largest, 1) if cancels else scale)
         for position in _positions(gradient, samples):
             own = float(gradient[position])
             tolerance = (rtol * abs(own) if math.isfinite(own) else 0) + _BACKWARD_ROUNDINGS * subject.epsilon * scale
             first = subject.line(index, position).first_slope()
-            if not (first.allows(own, tolerance) and first.doubt <= rtol * scale):
+            if not (first.allows(own, tolerance) and first.error_bound <= rtol * scale):
                 label = f"{x.name}{list(position) if position else ''}"
                 yield _Element(
-                    label, index, position, own, tolerance, _NOISE_REACH * float(noise[position]), most_doubt, first
+                    label,
+                    index,
+                    position,
+                    own,
+                    tolerance,
+                    _NOISE_FACTOR * float(noise[position]),
+                    max_error_bound,
+                    first,
                 )
 
 
@@ -138,17 +157,19 @@ def _positions(gradient: Array, samples: int | None) -> Iterable[Position]:
 
 
 def _confirm(subject: Subject, element: _Element) -> bool:
-    """Whether the differences confirm this gradient. Raises if they refute it."""
+    """Returns whether differences at other steps confirm the element's gradient. Raises if they refute it."""
     line = subject.line(element.index, element.position)
     slopes, gradient, tolerance = line.slopes(), element.gradient, element.tolerance + element.noise
     if met := next((slope for slope in slopes if slope.allows(gradient, tolerance)), None):
-        doubt = met.doubt + min(element.noise, abs(gradient - met.value))
-        return doubt <= (min(element.most_doubt, element.tolerance) if met.kinked else element.most_doubt)
-    if not slopes or not (best := slopes[0]).settled:
+        error_bound = met.error_bound + min(element.noise, abs(gradient - met.value))
+        return error_bound <= (
+            min(element.max_error_bound, element.tolerance) if met.at_kink else element.max_error_bound
+        )
+    if not slopes or not (best := slopes[0]).converged:
         return False
-    if best.allows(gradient, tolerance + _KINK_REACH * subject.roughness(element.index, element.position, best.step)):
+    if best.allows(gradient, tolerance + _KINK_FACTOR * subject.roughness(element.index, element.position, best.step)):
         return False
     raise AssertionError(
         f"The gradient of {subject.label} is wrong. The worst element is {element.label} = {line.point!s}: "
-        f"b.grad gives {gradient:.7g}, but finite differences give {best.value:.7g} +/- {best.doubt:.1g}."
+        f"b.grad gives {gradient:.7g}, but finite differences give {best.value:.7g} +/- {best.error_bound:.1g}."
     )

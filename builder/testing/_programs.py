@@ -19,7 +19,7 @@ from builder._api.conditional import Conditional
 from builder._ir.value import Value
 from verify._exports import Array
 
-# By their source. `lib` is NumPy or the class Value.
+# The keys are templates of Python source. `lib` is NumPy or the class Value.
 FUNCTIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "{0} + {1}": lambda a, b, lib: a + b,
     "{0} * {1}": lambda a, b, lib: a * b,
@@ -53,20 +53,25 @@ class Block:
 
 
 @frozen
-class Choice:
+class IfStatement:
     blocks: Sequence[Block]
     lazy: bool
 
 
-Statement: TypeAlias = Compute | Choice
+Statement: TypeAlias = Compute | IfStatement
 
 
 @frozen(eq=False, repr=False, kw_only=True)
 class GraphCase:
-    """A graph with conditionals. Its repr is the Python that builds it.
+    """A graph that `conditional_graphs` drew. Its repr is the Python that builds it.
 
-    `values` are its results outside any branch, and `expected` is what NumPy computes for them. `y` is the sum
-    of all their elements, and `xs` are two inputs and a param. No condition is close to changing at `feeds`.
+    Attributes:
+        builder: A new builder that holds the graph.
+        xs: Two inputs and a param.
+        y: The sum of all elements of `values`.
+        values: The results outside any branch.
+        expected: What NumPy computes for `values`.
+        feeds: An array for each input. No condition is close to changing at these.
     """
 
     builder: Builder
@@ -113,7 +118,7 @@ def build(program: Sequence[Statement], opset: int, dtype: str, symbolic: bool) 
 
 
 class _Script:
-    """Takes each statement three ways at once: into the graph, through NumPy, and into source."""
+    """Runs a program three ways at once: it builds the graph, computes with NumPy, and writes Python source."""
 
     def __init__(self, opset: int, dtype: str) -> None:
         self.b, self.dtype = Builder(opset=opset), dtype
@@ -154,7 +159,7 @@ class _Script:
         self.lines.append(f"{indent}{name} = {statement.function.format(a.name, b.name)}")
         return _Variable(name, function(a.value, b.value, Value), np.asarray(function(a.array, b.array, np)))
 
-    def _choose(self, choice: Choice, scope: Sequence[_Variable], indent: str) -> list[_Variable]:
+    def _choose(self, choice: IfStatement, scope: Sequence[_Variable], indent: str) -> list[_Variable]:
         name = self._fresh("cond")
         cond: Conditional | None = None
         taken: list[_Variable] = []

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from builder.testing._programs import FUNCTIONS, Block, Choice, Compute, Condition, GraphCase, Statement, build
+from builder.testing._programs import FUNCTIONS, Block, Compute, Condition, GraphCase, IfStatement, Statement, build
 
 _OPERANDS = st.integers(0, 7)
 _COMPUTES = st.builds(Compute, st.sampled_from(list(FUNCTIONS)), _OPERANDS, _OPERANDS)
@@ -10,24 +10,24 @@ _SOURCES = st.sampled_from(["feed", "data", "data", "constant", "state"])
 _CONDITIONS = st.builds(Condition, _SOURCES, _OPERANDS, st.booleans())
 # Mostly the newest value, so that most of a branch is live.
 _YIELDS = st.sampled_from([0, 0, 0, 0, 1, 2, 3, 4, 0.5])
-_MOST_CHOICES = 6
+_MAX_CONDITIONALS = 6
 
 
 @st.composite
 def graphs(draw: st.DrawFn, opset: int, dtype: str, max_depth: int) -> GraphCase:
-    choices_left = _MOST_CHOICES + max_depth  # or the size would grow exponentially with the depth
+    conditionals_left = _MAX_CONDITIONALS + max_depth  # or the size would grow exponentially with the depth
 
-    def choice(depth: int) -> Choice:
-        nonlocal choices_left
-        choices_left -= 1
+    def choice(depth: int) -> IfStatement:
+        nonlocal conditionals_left
+        conditionals_left -= 1
         count = draw(st.integers(1, 2))
         conditions = [*draw(st.lists(_CONDITIONS, min_size=1, max_size=2)), None]
         blocks = [Block(each, statements(depth - 1), [draw(_YIELDS) for _ in range(count)]) for each in conditions]
-        return Choice(blocks, draw(st.booleans()))
+        return IfStatement(blocks, draw(st.booleans()))
 
     def statements(depth: int) -> list[Statement]:
         nests = draw(st.lists(st.sampled_from([False, False, True]), max_size=2))
-        return [choice(depth) if nested and depth and choices_left > 0 else draw(_COMPUTES) for nested in nests]
+        return [choice(depth) if nested and depth and conditionals_left > 0 else draw(_COMPUTES) for nested in nests]
 
     program = [*statements(0), choice(max_depth), *statements(max_depth)]
     return build(program, opset, dtype, symbolic=draw(st.booleans()))

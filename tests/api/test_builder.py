@@ -38,6 +38,23 @@ def test_scopes_prefix_names(b):
     assert (list(b.inputs), list(b.params)) == (["x"], ["outer.inner.w"])
 
 
+def test_nodes_lists_all_of_a_built_model_by_default(b):
+    assert b.nodes() == []
+    x = b.input("x", "float32", [])
+    unused = x.exp()
+    with b.if_(x > 0) as cond:
+        cond.yield_(x.sqrt())
+    with cond.else_():
+        cond.yield_(-x)
+    assert [node.op_type for node in b.nodes()] == ["Exp", "Greater", "Sqrt", "Neg", "If"]
+    assert [node.op_type for node in b.nodes(unused)] == ["Exp"]
+    assert b.nodes([]) == []
+
+    imported = Builder.from_onnx(b.to_onnx({"y": unused}))
+    imported.outputs["y"].relu()
+    assert [node.op_type for node in imported.nodes()] == ["Exp"]
+
+
 def test_names_are_unique(b):
     x = b.input("Relu_0", "float32", [2])
     assert x.relu().name == "Relu_1"
