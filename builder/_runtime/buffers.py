@@ -1,6 +1,6 @@
-"""Arrays that stay in onnxruntime's memory from run to run.
+"""Double buffers: arrays that stay in onnxruntime's memory from run to run.
 
-Each has two copies. A run reads one and writes the other, so the old one is whole until the caller changes sides.
+A run reads the front buffer and writes the back buffer, so the old values stay intact until the caller swaps the two.
 """
 
 import math
@@ -13,7 +13,7 @@ from attrs import Factory, define, frozen
 from builder._runtime.session import Session, output_name
 from verify._exports import Array, DType, map_of
 
-Sides = tuple[bool, ...]  # for each bank, which of its copies is the current one
+Fronts = tuple[bool, ...]  # for each swap set, which of its two buffers is the front one
 
 
 @frozen
@@ -29,18 +29,21 @@ class Span:
 
 @define(eq=False)
 class Region:
-    """One allocation. The regions of a bank change sides together."""
+    """One double buffer. Regions with the same `swap_set` are swapped together."""
 
     dtype: DType
     arrays: dict[str, Span]  # what it holds, by the names that users know
-    bank: int = 0
-    reads: dict[str, Span] = Factory(dict)  # the session's inputs on the current side
-    spares: dict[str, Span] = Factory(dict)  # its inputs on the other side
-    writes: dict[int, Span] = Factory(dict)  # its outputs, by position
+    swap_set: int = 0
+    reads: dict[str, Span] = Factory(dict)  # the session's inputs in the front buffer
+    back_reads: dict[str, Span] = Factory(dict)  # its inputs in the back buffer
+    writes: dict[int, Span] = Factory(dict)  # its outputs by position, in the back buffer
 
 
 class Buffers:
-    """Runs `session` on `regions`. The `scalars`, by the position of their output, are written to the host."""
+    """Runs `session` on `regions`.
+
+    `scalars` maps the positions of outputs to the arrays that they are written to. `run` returns the outputs `others`.
+    """
 
     def __init__(
         self, session: Session, regions: Sequence[Region], scalars: Mapping[int, Array], others: Sequence[int]
@@ -50,27 +53,27 @@ class Buffers:
         self._session, self._regions, self._others = session, regions, others
         self._device = session.device
         self._allocated: dict[tuple[Region, bool], Any] = {}
-        self._banks: dict[int, list[Region]] = {}
+        self._swap_sets: dict[int, list[Region]] = {}
         for region in regions:
-            self._banks.setdefault(region.bank, []).append(region)
+            self._swap_sets.setdefault(region.swap_set, []).append(region)
         self._fed, self._read = [value.name for value in session.inputs], set(session.weights)
-        self._frozen = dict.fromkeys(self._read.difference(*({*r.reads, *r.spares} for r in regions)), np.empty(0))
-        self._given: dict[str, Array] = {}
+        self._frozen = dict.fromkeys(self._read.difference(*({*r.reads, *r.back_reads} for r in regions)), np.empty(0))
+        self._downloaded: dict[str, Array] = {}
 
-        # Bank 0 changes sides at every run, so each of its sides has a binding.
+        # Swap set 0 is swapped after every run, so each of its two buffers has a binding.
         self._bindings = [session.binding(), session.binding()]
-        self._bound: list[Sides] = [(), ()]
+        self._bound: list[Fronts] = [(), ()]
         for binding in self._bindings:
             for position in others:  # first, so that they are the first of a binding's results
                 binding.bind_output(output_name(position))
             for position, array in scalars.items():
                 binding.bind_ortvalue_output(output_name(position), OrtValue.ortvalue_from_numpy(array))
 
-    def run(self, feeds: Mapping[str, Array], sides: Sides) -> list[Array]:
-        """Writes the other sides and the scalars, and gives the other outputs."""
-        binding = self._bindings[sides[0]]
-        if self._bound[sides[0]] != sides:
-            self._bind(binding, sides)
+    def run(self, feeds: Mapping[str, Array], fronts: Fronts) -> list[Array]:
+        """Writes the back buffers and the scalars, and returns the other outputs."""
+        binding = self._bindings[fronts[0]]
+        if self._bound[fronts[0]] != fronts:
+            self._bind(binding, fronts)
         for name in self._fed:
             binding.bind_cpu_input(name, feeds[name])
         for position in self._others:  # or the last run's result would be written over
@@ -81,19 +84,21 @@ class Buffers:
         results = binding.get_outputs_as_ortvaluevector()
         return [results[index].numpy() for index in range(len(self._others))]
 
-    def download(self, sides: Sides) -> dict[str, Array]:
-        """The current arrays. On the CPU they are views, which the next run but one writes over."""
-        flats = {region: self._memory(region, sides[region.bank]).numpy() for region in self._regions}
-        self._given = {name: span.of(flat) for region, flat in flats.items() for name, span in region.arrays.items()}
-        return self._given
+    def download(self, fronts: Fronts) -> dict[str, Array]:
+        """Returns the arrays in the front buffers. On the CPU they are views, which later runs overwrite."""
+        flats = {region: self._memory(region, fronts[region.swap_set]).numpy() for region in self._regions}
+        self._downloaded = {
+            name: span.of(flat) for region, flat in flats.items() for name, span in region.arrays.items()
+        }
+        return self._downloaded
 
-    def views(self, names: Set[str], sides: Sides) -> list[Array]:
-        """The regions that hold only `names`, to be changed in place. Another device's memory has no views."""
+    def views(self, names: Set[str], fronts: Fronts) -> list[Array]:
+        """Returns writable views of the regions that hold only `names`. Only the CPU's memory can be viewed."""
         regions = [r for r in self._regions if r.arrays.keys() <= names and self._device[0] == "cpu"]
-        return [self._memory(region, sides[region.bank]).numpy() for region in regions]
+        return [self._memory(region, fronts[region.swap_set]).numpy() for region in regions]
 
-    def upload(self, current: Callable[[str], Array], sides: Sides) -> bool:
-        """Takes each array that is not the one which `download` gave, and says whether a region changed."""
+    def upload(self, current: Callable[[str], Array], fronts: Fronts) -> bool:
+        """Uploads the arrays that were replaced since `download`, and returns whether a region changed."""
         from onnxruntime import OrtValue
 
         for name in [name for name, array in self._frozen.items() if current(name) is not array]:
@@ -101,39 +106,39 @@ class Buffers:
             for binding in self._bindings:
                 binding.bind_ortvalue_input(name, value)
             self._frozen[name] = current(name)
-        stale = [r for r in self._regions if any(current(name) is not self._given.get(name) for name in r.arrays)]
+        stale = [r for r in self._regions if any(current(name) is not self._downloaded.get(name) for name in r.arrays)]
         for region in stale:
             flat = np.concatenate([current(name).ravel() for name in region.arrays])
-            self._memory(region, sides[region.bank]).update_inplace(flat)
+            self._memory(region, fronts[region.swap_set]).update_inplace(flat)
         return bool(stale)
 
     def unbind_mapped(self) -> None:
-        """Lets go of frozen arrays that view a mapped file, so that a save can close it. `upload` binds them again."""
+        """Unbinds frozen arrays that view a mapped file, so that a save can close it. `upload` binds them again."""
         for name in [name for name, array in self._frozen.items() if map_of(array) is not None]:
             self._frozen[name] = np.empty(0, self._frozen[name].dtype)
             for binding in self._bindings:
                 binding.bind_cpu_input(name, self._frozen[name])
 
-    def _memory(self, region: Region, side: bool) -> Any:
-        """Made at its first use, so that the second side can take the place of the arrays that were uploaded."""
+    def _memory(self, region: Region, which: bool) -> Any:
+        """Returns a buffer. It is allocated at first use, so that the second can reuse the uploaded arrays' memory."""
         from onnxruntime import OrtValue
 
-        if (region, side) not in self._allocated:
+        if (region, which) not in self._allocated:
             size = sum(math.prod(span.shape) for span in region.arrays.values())
-            self._allocated[region, side] = OrtValue.ortvalue_from_shape_and_type([size], region.dtype, *self._device)
-        return self._allocated[region, side]
+            self._allocated[region, which] = OrtValue.ortvalue_from_shape_and_type([size], region.dtype, *self._device)
+        return self._allocated[region, which]
 
-    def _bind(self, binding: Any, sides: Sides) -> None:
-        before, self._bound[sides[0]] = self._bound[sides[0]], ()  # in case Ctrl-C leaves it half done
-        for bank, regions in self._banks.items():
-            for region in () if before and before[bank] == sides[bank] else regions:
-                current, other = (self._memory(region, side) for side in (sides[bank], not sides[bank]))
-                for spans, memory in ((region.reads, current), (region.spares, other)):
+    def _bind(self, binding: Any, fronts: Fronts) -> None:
+        before, self._bound[fronts[0]] = self._bound[fronts[0]], ()  # in case Ctrl-C leaves it half done
+        for swap_set, regions in self._swap_sets.items():
+            for region in () if before and before[swap_set] == fronts[swap_set] else regions:
+                front, back = (self._memory(region, which) for which in (fronts[swap_set], not fronts[swap_set]))
+                for spans, memory in ((region.reads, front), (region.back_reads, back)):
                     for name in self._read.intersection(spans):
                         binding.bind_input(name, *self._place(memory, region.dtype, spans[name]))
                 for position, span in region.writes.items():
-                    binding.bind_output(output_name(position), *self._place(other, region.dtype, span))
-        self._bound[sides[0]] = sides
+                    binding.bind_output(output_name(position), *self._place(back, region.dtype, span))
+        self._bound[fronts[0]] = fronts
 
     def _place(self, memory: Any, dtype: DType, span: Span) -> tuple[Any, ...]:
         return *self._device, dtype, span.shape, memory.data_ptr() + span.start * dtype.itemsize

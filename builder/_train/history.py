@@ -1,4 +1,4 @@
-"""What `fit` has done so far."""
+"""The history that `fit` returns, and the position from which an unfinished `fit` resumes."""
 
 from __future__ import annotations
 
@@ -12,16 +12,31 @@ if TYPE_CHECKING:
 
 
 class History(dict[str, list[float]]):
-    """For each of `loss`, the scalar metrics and their `val_` counterparts, one figure for each epoch."""
+    """What `Trainer.fit` returns: a dict from a name to a list with one number for each epoch.
+
+    The names are "loss" and those of the scalar metrics. With validation data, each is there with "val_" before it too.
+    """
 
     def plot(self, *names: str, ax: Axes | None = None) -> Axes:
-        """Draws the curves of `names`, by default the loss, each with its validation curve. Needs matplotlib."""
+        """Plots metrics against the epoch, each beside its validation curve.
+
+        Args:
+            names: The metrics to plot. By default, the loss.
+            ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+        Returns:
+            The axes.
+
+        Raises:
+            ValueError: A name is not in the history.
+            ImportError: matplotlib is not installed.
+        """
         if unknown := [name for name in names if name not in self]:
             raise ValueError(f"The history has no {unknown}. Choose from {list(self)}.")
         try:
             from matplotlib import pyplot, ticker
         except ImportError as error:
-            raise ImportError('Plots need matplotlib: pip install "onnxwright[plot]"') from error
+            raise ImportError("Plots need matplotlib: pip install matplotlib") from error
         ax = ax or pyplot.subplots()[1]
         shown = {key: self[key] for name in names or ["loss"] for key in (name, f"val_{name}") if key in self}
         lines = [ax.plot(range(1, len(means) + 1), means, marker=".")[0] for means in shown.values()]
@@ -34,24 +49,24 @@ class History(dict[str, list[float]]):
 
 @frozen
 class Position:
-    """A place in a run of `fit`. Checkpoints hold these fields by name, so they cannot be renamed."""
+    """How far a run of `fit` has come. Checkpoints hold these fields by name, so they cannot be renamed."""
 
     plan: dict[str, Any]  # how the data is cut: rows, batch_size and shuffle
     history: dict[str, list[float]]
     steps: int = 0  # since the start of the run
-    # Of the epoch under way:
+    # Of the current epoch:
     order: list[int] = field(factory=list)  # the seed of its shuffle
     batches: int = 0
     rows: int = 0
     sums: dict[str, float] = field(factory=dict)  # over its rows
-    totals: list[list[float]] = field(factory=list)  # of the sums and means in the figures: each with its weight
+    totals: list[list[float]] = field(factory=list)  # of the sums and means in the metrics: each with its weight
     checksum: int | None = None  # of the rows that an iterable has given
     # Of the whole run:
     data: list[int] = field(factory=list)  # the checksum of the arrays, or of an iterable's last two epochs
 
     @property
     def epochs(self) -> int:
-        """How many are finished."""
+        """The number of finished epochs."""
         return len(self.history["loss"])
 
     def after_step(
@@ -62,7 +77,7 @@ class Position:
         steps, batches, rows = self.steps + 1, self.batches + 1, self.rows + rows
         return Position(self.plan, self.history, steps, self.order, batches, rows, sums, totals, checksum, self.data)
 
-    def after_epoch(self, figures: Mapping[str, float]) -> Position:
-        history = {name: [*past, figures[name]] for name, past in self.history.items()}
+    def after_epoch(self, metrics: Mapping[str, float]) -> Position:
+        history = {name: [*past, metrics[name]] for name, past in self.history.items()}
         data = self.data if self.checksum is None else [*self.data[-1:], self.checksum]
         return Position(self.plan, history, self.steps, data=data)

@@ -1,42 +1,49 @@
-"""`trainer.profile`: where the time of a step goes, by onnxruntime's profiler."""
+"""`Trainer.profile`: where the time of a step goes, by onnxruntime's profiler."""
 
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
-from typing import Any, get_args
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any, cast, get_args
 
 import onnx
 from attrs import frozen
 
-from builder._cpu.tuning import tune
 from builder._ir.graph import Graph
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._onnx.header import all_nodes
 from builder._onnx.writer import Writer
 from builder._ops import traits
-from builder._runtime.feeds import Feeds, check_feeds
-from builder._runtime.session import explained, open_session, output_name, session_options, write_for_session
-from builder._train.state import State
-from builder._train.step.graph import Step
+from builder._runtime.feeds import Feeds
+from builder._runtime.session import Session, explained, open_session, output_name, session_options, write_for_session
+from builder._train.running.runner import Runner
+from builder._train.step.compiler import CompiledStep, compile_step
+from builder._train.step.graph import StepGraph
 from builder._util.errors import RunError
 from builder._util.origin import Origin, Phase
 from builder._util.table import table
-from verify._exports import Array
 
 Times = dict[str, dict[str, float]]
+Shares = tuple[tuple[Origin, float], ...]  # the origins that a node's time counts for, each with its fraction
 _PHASES = get_args(Phase)
-_UNPLACED = Origin("onnxruntime's own nodes")
-_MOST_ROWS = 15
+_UNPLACED: Shares = ((Origin("onnxruntime's own nodes"), 1.0),)
+_MAX_ROWS = 15
 _KERNEL = "_kernel_time"
 
 
 @frozen(repr=False)
 class Profile:
-    """Seconds a step, as in `by_layer["conv_0"]["backward"]`, the slowest first. Prints as two tables."""
+    """The time of one step, as `Trainer.profile` returns it. It prints as two tables.
+
+    Attributes:
+        by_layer: For each layer, slowest first, its seconds in "forward", "backward" and "update", as in
+            `by_layer["conv_0"]["backward"]`. A node outside any layer counts for its source line.
+        by_line: The same for each source line, such as "model.py:12".
+    """
 
     by_layer: Times
     by_line: Times
@@ -45,66 +52,99 @@ class Profile:
         return f"{_table('Layer', self.by_layer)}\n\n{_table('Line', self.by_line)}"
 
 
-def profile(step: Step, state: State, feeds: Feeds, runs: int, threads: int | None, providers: Any) -> Profile:
-    """In a session of its own, whose results are dropped."""
-    graph, outputs = _with_updates_at_their_layers(step)
-    written = write_for_session(graph, {output_name(index): value for index, value in enumerate(outputs)})
-    arrays = check_feeds(feeds, state.graph.inputs, [value for value in written.inputs if value._kind == "input"])
-    arrays |= {value.name: state[value.name] for value in written.inputs if value._kind != "input"}
-    events, optimized = _record(written, arrays, 1 + runs, threads, providers)
-    counts = _microseconds(events)
-    if len(counts) <= runs:
-        raise RunError("The runs have more nodes than onnxruntime's profiler holds. Lower runs=, or loop less.")
-    origins = _origins(written, optimized)
-    # The first run allocates. A median for each node keeps other processes out of the figures.
-    seconds = [(origins.get(name, _UNPLACED), median(run[name] for run in counts[1:]) / 1e6) for name in counts[-1]]
+def profile(step: StepGraph, runner: Runner, feeds: Feeds, runs: int, threads: int | None, providers: Any) -> Profile:
+    """Times the graphs that `runner` runs, in sessions of their own whose results are dropped."""
+    sessions: dict[CompiledStep, _ProfiledSession] = {}
+    updates = _update_shares(step, runner.updated_weights())
+    with TemporaryDirectory() as folder:
+
+        def reload(compiled: CompiledStep) -> Session:
+            load = partial(_ProfiledSession, compiled.session, Path(mkdtemp(dir=folder)), threads, providers)
+            sessions[compiled] = cast(
+                _ProfiledSession, compile_step(step, compiled.outputs, load, compiled.level).session
+            )
+            return sessions[compiled]
+
+        run = runner.dry_step(feeds, reload)
+        for _ in range(1 + runs):
+            run()
+        seconds = []
+        for compiled, session in sessions.items():
+            outputs = {output_name(index): updates[y] for index, y in enumerate(compiled.outputs) if y in updates}
+            seconds += session.seconds(runs, outputs)
     return Profile(_grouped(seconds, lambda origin: origin.layer or str(origin)), _grouped(seconds, str))
 
 
-def _with_updates_at_their_layers(step: Step) -> tuple[Graph, list[Value]]:
-    """The tuned step, in which the nodes that update one weight alone have the origin of its first reader."""
-    outputs = [step.loss, *step.probes, *step.metrics.values(), *step.after.values()]
-    copy, _ = tune(step.graph, outputs, step.cotangents(outputs))
-    live = Live(copy.outputs)
-    readers = {x: node.origin for node in reversed(live.nodes) for x in node.operands if node.origin.phase == "forward"}
-    sources: dict[Value, list[Value]] = {}
-    for source, value in live.dependencies():
-        if value._origin.phase == "update":
-            sources.setdefault(value, []).append(source)
-    places: dict[Value, set[Origin]] = {}
-    pending = [(copy[step.after[w.name]], readers[copy[w]]) for w in step.trained if copy[w] in readers]
-    while pending:
-        value, origin = pending.pop()
-        seen = places.setdefault(value, set())
-        if origin not in seen and len(seen) < 2:
-            seen.add(origin)
-            pending += [(source, origin) for source in sources.get(value, ())]
-    for value, (origin, *others) in places.items():
-        if value._node and value in sources and not others:
-            value._node.origin = origin._replace(phase="update")
-    return copy.graph, copy.outputs
+class _ProfiledSession(Session):
+    """A session like `original`, which writes the profiler's events and the optimized model to `folder`."""
 
-
-def _record(
-    written: Writer, arrays: Mapping[str, Array], runs: int, threads: int | None, providers: Any
-) -> tuple[list[dict[str, Any]], onnx.ModelProto]:
-    """The profiler's events, and the model that onnxruntime made of ours."""
-    with TemporaryDirectory() as folder:
+    def __init__(
+        self,
+        original: Session,
+        folder: Path,
+        threads: int | None,
+        providers: Any,
+        graph: Graph,
+        outputs: Sequence[Value],
+        *,
+        tuned: bool = False,
+    ) -> None:
+        self._written = write_for_session(graph, {output_name(index): value for index, value in enumerate(outputs)})
+        self.inputs, self.weights, self._nodes = original.inputs, original.weights, self._written.nodes
         options = session_options(threads)
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        options.enable_mem_pattern = original._session.get_session_options().enable_mem_pattern
+        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+        options.optimized_model_filepath = self._optimized = str(folder / "optimized.onnx")
         try:
-            session = open_session(written.model, options, providers, tuned=True)
-            for _ in range(runs):
-                session.run(None, arrays)
+            self._session = open_session(self._written.model, options, providers, tuned)
         except Exception as error:  # onnxruntime's errors have no base class of their own
-            raise explained("run", error, written.nodes) from None
-        events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
-        return events, onnx.load(options.optimized_model_filepath)
+            raise explained("load", error, self._nodes) from None
+
+    def seconds(self, runs: int, updates: Mapping[str, Shares]) -> list[tuple[Origin, float]]:
+        """Ends the profiling, and returns the nodes' times. `updates` names the outputs that are new weights."""
+        counts = _microseconds(json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False))
+        if len(counts) <= runs:
+            raise RunError("The runs have more nodes than onnxruntime's profiler holds. Lower runs=, or loop less.")
+        shares = _node_shares(self._written, onnx.load(self._optimized), _spread_back(self._written, updates))
+        # The first run allocates. A median for each node leaves out the delays that other processes cause.
+        medians = {name: median(run[name] for run in counts[1:]) / 1e6 for name in counts[-1]}
+        return [(origin, part * medians[name]) for name in medians for origin, part in shares.get(name, _UNPLACED)]
+
+
+def _update_shares(step: StepGraph, updated: Mapping[Value, Sequence[Value]]) -> dict[Value, Shares]:
+    """Charges each weight's update to the node that first reads it. Weights in one block split its time by size."""
+    readers = {x: node.origin for node in reversed(Live([step.loss]).nodes) for x in node.operands}
+    shares = {}
+    for output, weights in updated.items():
+        sizes = Counter[Origin]()
+        for weight in filter(readers.__contains__, weights):
+            sizes[readers[weight]._replace(phase="update")] += max(int(weight.size), 1)
+        if total := sizes.total():
+            shares[output] = tuple((origin, size / total) for origin, size in sizes.items())
+    return shares
+
+
+def _spread_back(written: Writer, updates: Mapping[str, Shares]) -> dict[str, Shares]:
+    """Gives each value of the update the shares of the output that it leads to, unless it leads to different ones."""
+    sources: dict[str, list[str]] = {}
+    for proto in all_nodes(written.model.graph.node):
+        node = written.nodes.get(proto.name)  # none for an Identity that only names an output
+        if node is None or node.origin.phase == "update":
+            branches = [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
+            for index, name in enumerate(proto.output):
+                sources[name] = [*proto.input, *(branch.output[index].name for branch in branches)]
+    found: dict[str, set[Shares]] = {}
+    pending = list(updates.items())
+    while pending:
+        name, shares = pending.pop()
+        if name in sources and shares not in (seen := found.setdefault(name, set())) and len(seen) < 2:
+            seen.add(shares)
+            pending += [(source, shares) for source in sources[name]]
+    return {name: shares for name, (shares, *others) in found.items() if not others}
 
 
 def _microseconds(events: Iterable[Mapping[str, Any]]) -> list[Counter[str]]:
-    """For each run, by node. An event is recorded when it ends."""
+    """Returns the time of each node in each run. A run's own event follows those of its nodes."""
     runs: list[Counter[str]] = [Counter()]
     for event in events:
         if event["name"] == "model_run":
@@ -115,31 +155,35 @@ def _microseconds(events: Iterable[Mapping[str, Any]]) -> list[Counter[str]]:
     return runs[:-1]
 
 
-def _origins(written: Writer, optimized: onnx.ModelProto) -> dict[str, Origin]:
-    """By node. A fused one goes with the product in it, or else its last op. A new one goes with what it reads."""
+def _node_shares(written: Writer, optimized: onnx.ModelProto, updates: Mapping[str, Shares]) -> dict[str, Shares]:
+    """Maps each node of the optimized model to the origins that its time counts for.
+
+    A fused node counts for the matrix product or convolution in it, or else for its last op. A node that onnxruntime
+    has added counts for the maker of its input.
+    """
     kept = {name for node in all_nodes(optimized.graph.node) for name in node.output}
-    of_value: dict[str, Origin] = {}
-    products: dict[str, Origin] = {}  # each value that is fused away, to the product that it comes from
+    of_value: dict[str, Shares] = {}
+    products: dict[str, Shares] = {}  # each value that is fused away, to the product that it comes from
     for proto in all_nodes(written.model.graph.node):
         if node := written.nodes.get(proto.name):
-            fused = (products[name] for name in proto.input if name in products)
-            product = node.origin if node.op in traits.PRODUCTS else next(fused, None)
+            own, fused = ((node.origin, 1.0),), (products[name] for name in proto.input if name in products)
+            product = own if node.op in traits.PRODUCTS else next(fused, None)
             for name in filter(None, proto.output):
-                of_value[name] = product or node.origin
+                of_value[name] = product or updates.get(name, own)
                 if product and name not in kept:
                     products[name] = product
-    origins = {}
+    of_node = {}
 
-    def place(graph: onnx.GraphProto, around: Origin) -> None:
+    def place(graph: onnx.GraphProto, around: Shares) -> None:
         for node in graph.node:
-            origin = next((of_value[name] for name in (*node.output, *node.input) if name in of_value), around)
-            origins[node.name] = origin
-            of_value.update(dict.fromkeys(filter(None, node.output), origin))
+            shares = next((of_value[name] for name in (*node.output, *node.input) if name in of_value), around)
+            of_node[node.name] = shares
+            of_value.update(dict.fromkeys(filter(None, node.output), shares))
             for attribute in node.attribute:
-                place(attribute.g, origin)
+                place(attribute.g, shares)
 
     place(optimized.graph, _UNPLACED)
-    return origins
+    return of_node
 
 
 def _grouped(seconds: Sequence[tuple[Origin, float]], key: Callable[[Origin], str]) -> Times:
@@ -157,7 +201,7 @@ def _table(heading: str, times: Times) -> str:
         spent = [sum(times[name][phase] for name in members) for phase in _PHASES]
         return [title, *(f"{1e3 * part:.3f}" for part in (*spent, sum(spent))), f"{sum(spent) / (whole or 1):.0%}"]
 
-    rows = [row(name, [name]) for name in names[:_MOST_ROWS]]
-    if rest := names[_MOST_ROWS:]:
+    rows = [row(name, [name]) for name in names[:_MAX_ROWS]]
+    if rest := names[_MAX_ROWS:]:
         rows.append(row(f"{len(rest):,} more", rest))
     return table([[heading, *_PHASES, "ms", "share"], *rows, row("total", names)], left=1)

@@ -6,7 +6,7 @@ from helpers import run_model
 from numpy.testing import assert_array_equal, assert_equal
 
 from builder import Builder, NonFiniteError, Trainer, optim
-from builder._train import trainer as trainers
+from builder._train.running import resident
 
 FADING = {
     "SGD": optim.SGD(0.1, momentum=0.6),
@@ -19,7 +19,7 @@ FIRST, LATER = ({"x": np.array(x, np.float32)} for x in ([1, 1, -1], [1, 0, 0]))
 @pytest.fixture(autouse=True, params=["resident", "plain"])
 def runner(request, monkeypatch):
     if request.param == "plain":
-        monkeypatch.setattr(trainers, "can_reside", lambda step: False)
+        monkeypatch.setattr(resident, "_why_not_resident", lambda step: "this test says so.")
 
 
 def trained(optimizer, steps, **options):

@@ -10,11 +10,12 @@ import numpy as np
 from attrs import asdict
 
 from builder._runtime.feeds import check_arrays, listed
-from builder._train.checkpoints.tensor_files import Path, as_bytes, read_tensors, write_tensors
-from builder._train.distributed.group import SingleProcess
+from builder._train.byte_view import as_bytes
+from builder._train.checkpoints.tensor_files import Path, read_tensors, write_tensors
+from builder._train.distributed.world import World
 from builder._train.history import Position
 from builder._train.state import State
-from builder._train.step.graph import Step
+from builder._train.step.graph import StepGraph
 from builder._train.step.update import MASTER, PENDING, STEP, slot
 from builder._util.errors import CheckpointError, FeedError
 from verify._exports import Array, at_least_float32, dtype_name, is_float
@@ -24,7 +25,8 @@ _FORMAT, _RUN, _CRC = "onnxwright.format", "onnxwright.run", "onnxwright.crc32"
 _KEY = "optim.random_key"
 
 
-def save(path: Path, step: Step, state: State) -> None:
+def save(path: Path, step: StepGraph, state: State) -> None:
+    """Writes a checkpoint atomically."""
     arrays = state.arrays()
     if unfit := [name for name, array in arrays.items() if array.dtype.kind == "O" or name == "__metadata__"]:
         raise CheckpointError(f"safetensors holds no strings, and no '__metadata__'. Change or rename {unfit}.")
@@ -32,24 +34,24 @@ def save(path: Path, step: Step, state: State) -> None:
     write_tensors(path, arrays, {_FORMAT: str(FORMAT), _RUN: run, _CRC: _checksum(run, arrays)})
 
 
-def restore(path: Path, missing_ok: bool, step: Step, state: State, group: SingleProcess) -> None:
-    """Only rank 0 reads the file, so the others need not see it."""
+def restore(path: Path, missing_ok: bool, step: StepGraph, state: State, world: World) -> None:
+    """Loads a checkpoint into `state`. Rank 0 reads and broadcasts it, so the other ranks need not see the file."""
     arrays = state.arrays()
 
     def read() -> dict[str, Any] | None:
-        if group.rank or (missing_ok and not os.path.exists(path)):
+        if world.rank or (missing_ok and not os.path.exists(path)):
             return None
         stored, run = _read(path, step, state)
         arrays.update(stored)
         return run
 
-    if run := group.gather("load_checkpoint", read)[0]:
+    if run := world.all_gather("load_checkpoint", read)[0]:
         position = run["fit"] and Position(**run["fit"])
-        state.commit(group.first_ranks(arrays), seed=run["seed"], position=position, resumes=True)
+        state.commit(world.broadcast(arrays), seed=run["seed"], position=position, resumes=True)
 
 
-def _read(path: Path, step: Step, state: State) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The arrays and the run of a file that fits the trainer."""
+def _read(path: Path, step: StepGraph, state: State) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Returns a checkpoint's arrays and its `onnxwright.run` metadata, or raises if it does not fit the trainer."""
     label = repr(os.fspath(path))
     arrays, metadata = read_tensors(path)
     if _FORMAT not in metadata:
@@ -81,7 +83,7 @@ def _read(path: Path, step: Step, state: State) -> tuple[dict[str, Array], dict[
 
 
 def load_weights(path: Path, current: Mapping[str, Array], strict: bool) -> dict[str, Array]:
-    """The arrays of any safetensors file that can replace the `current` ones."""
+    """Reads any safetensors file, and returns those of its arrays that replace `current` ones."""
     label = repr(os.fspath(path))
     arrays, _ = read_tensors(path, without="optim.")
     if current.keys().isdisjoint(arrays):
@@ -95,10 +97,10 @@ def load_weights(path: Path, current: Mapping[str, Array], strict: bool) -> dict
         raise CheckpointError(f"{label} does not fit the model. {error}") from None
 
 
-def _identity(step: Step) -> dict[str, Any]:
-    """What tells trainers apart, beyond the names, shapes and dtypes of their arrays."""
+def _identity(step: StepGraph) -> dict[str, Any]:
+    """Returns what tells trainers apart, beyond the names, shapes and dtypes of their arrays."""
     optimizer = next(iter(step.trained.values())).optimizer
-    return {"optimizer": type(optimizer).__name__, "trained": {w.name: params.lr for w, params in step.trained.items()}}
+    return {"optimizer": type(optimizer).__name__, "trained": {w.name: group.lr for w, group in step.trained.items()}}
 
 
 def _other_identity(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
@@ -116,19 +118,19 @@ def _difference(theirs: Mapping[str, Array], ours: Mapping[str, Array]) -> str |
         parts = [f"lacks {listed(missing)}"] * bool(missing) + [f"also has {listed(unknown)}"] * bool(unknown)
         return f"it {' and '.join(parts)}"
     for name in ours:
-        if (found := _spell(theirs[name])) != (wanted := _spell(ours[name])):
+        if (found := _describe(theirs[name])) != (wanted := _describe(ours[name])):
             return f"{name!r} is {found} there, but {wanted} here"
     return None
 
 
-def _spell(array: Array) -> str:
+def _describe(array: Array) -> str:
     return f"{dtype_name(array.dtype)} {list(array.shape)}"
 
 
 def _from_format_1(
     stored: Mapping[str, Array], current: Mapping[str, Array], states: Container[str]
 ) -> dict[str, Array]:
-    """Format 1 has no master weights, and holds the running statistics of a 16-bit BatchNorm in 16 bits."""
+    """Upgrades format 1, which has no master weights and holds a 16-bit BatchNorm's statistics in 16 bits."""
     arrays = dict(stored)
     for name, array in stored.items():
         wide = name if name in states else slot(name, MASTER)
@@ -145,7 +147,7 @@ def _with_optional_arrays(stored: Mapping[str, Array], current: Mapping[str, Arr
     pending = stored.get(PENDING, 0)
 
     def implied(name: str, like: Array) -> Array | None:
-        """What an array is if it is absent."""
+        """Returns the value that an absent array stands for, or None if the array is required."""
         kind = name.rpartition(".")[2] if name.startswith("optim.") else None
         if name == _KEY:
             return like
@@ -155,11 +157,11 @@ def _with_optional_arrays(stored: Mapping[str, Array], current: Mapping[str, Arr
             return np.array(pending > 0)
         return np.zeros_like(like) if kind in ("pending", "grad") and not pending else None
 
-    def says_nothing(name: str) -> bool:
+    def is_redundant(name: str) -> bool:
         return (array := implied(name, stored[name])) is not None and np.array_equal(array, stored[name])
 
     added = {name: implied(name, like) for name, like in current.items() if name not in stored}
-    kept = {name: array for name, array in stored.items() if name in current or not says_nothing(name)}
+    kept = {name: array for name, array in stored.items() if name in current or not is_redundant(name)}
     return kept | {name: array for name, array in added.items() if array is not None}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from builder._ir.literals import to_dtype
-from builder._util.atomic import check_writable as check_writable
+from builder._train.byte_view import as_bytes
 from builder._util.atomic import replacing
 from builder._util.errors import CheckpointError
 from verify._exports import Array
@@ -35,7 +35,7 @@ def write_tensors(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str
 
 
 def read_tensors(path: Path, without: str | None = None) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays whose names do not start with `without`, and the metadata."""
+    """Returns the arrays whose names do not start with `without`, and the metadata."""
     from safetensors import SafetensorError, safe_open
 
     open(path, "rb").close()  # for the usual errors, which name the path
@@ -57,7 +57,3 @@ def read_tensors(path: Path, without: str | None = None) -> tuple[dict[str, Arra
             f"{os.fspath(path)!r} has an array that NumPy cannot read ({error}). Save it as float32."
         ) from None
     return arrays, metadata
-
-
-def as_bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(*array.shape, array.itemsize)

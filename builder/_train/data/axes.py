@@ -14,7 +14,7 @@ from verify._exports import Size, Symbolic, unknowns_in
 class Axes:
     """Groups the symbols in the shapes of `inputs`: those that some node needs to be equal are one axis.
 
-    An axis goes by one of its symbols. `pinned` holds each axis that some node needs to equal a fixed size.
+    An axis is named by one of its symbols. `pinned` holds each axis that some node needs to equal a fixed size.
     """
 
     def __init__(self, live: Live, inputs: Iterable[Value]) -> None:
@@ -33,15 +33,15 @@ class Axes:
         self.pinned = {self._axis[symbol]: node for symbol, node in reversed(pins)}
 
     def of(self, size: object) -> set[str]:
-        """The axes that a size is a function of."""
+        """Returns the axes that a size is a function of."""
         return {self._axis[symbol] for symbol in self._mentioned(size)} if isinstance(size, Symbolic) else set()
 
     def names(self, axis: str) -> list[str]:
-        """What the inputs call an axis."""
+        """Returns the names that the inputs give to an axis."""
         return [symbol for symbol, own in self._axis.items() if own == axis and not symbol.startswith("\0")]
 
     def is_plain(self, size: Size) -> bool:
-        """Whether it is the length of an axis, and no multiple or other function of it."""
+        """Whether the size is the length of an axis, and no multiple or other function of it."""
         if isinstance(size, int) or len(size.terms) > 1:
             return False
         ((symbols, coefficient),) = size.terms
@@ -50,17 +50,17 @@ class Axes:
         return coefficient == len(symbols) == 1 and symbols[0] in self._axis
 
     def is_opaque(self, size: Size) -> bool:
-        """Whether inference has lost track of it, so that it may be any axis."""
+        """Whether inference has lost track of the size, so that it may be any axis."""
         return isinstance(size, Symbolic) and not (self._mentioned(size) and unknowns_in(size) <= self._axis.keys())
 
     def _mentioned_in(self, size: Size) -> list[str]:
-        """A function such as `floor(T/2)` is a symbol, named after its formula."""
+        """Returns the inputs' symbols in a size. A function such as `floor(T/2)` is a symbol whose name is parsed."""
         words = [[symbol] if symbol in self._axis else re.split(r"[-+*/(),]", symbol) for symbol in _symbols(size)]
         return [word for group in words for word in group if word in self._axis]
 
 
 def indexed_sizes(node: Node) -> list[Size]:
-    """The sizes of the axes along which a node's result depends on the positions of the elements."""
+    """Returns the sizes of the axes along which a node's result depends on the positions of the elements."""
     shape, result = _shape(node.input(0)), _shape(node.y)
     if not shape or node.frames:
         return []
@@ -101,7 +101,7 @@ def indexed_sizes(node: Node) -> list[Size]:
 
 
 def pooled_sizes(node: Node) -> list[Size]:
-    """The sizes of the axes that a node keeps, although each element of its result depends on all along them."""
+    """Returns the sizes of the axes that a node keeps but mixes, as Softmax does its own."""
     shape = _shape(node.input(0))
     if not shape:
         return []
@@ -126,8 +126,8 @@ def pooled_sizes(node: Node) -> list[Size]:
 
 
 def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
-    """Groups of sizes that are equal whenever the node runs, unless one is 1."""
-    if not (node.op in traits.BROADCASTING or node.op in _TYING):
+    """Yields sets of sizes that are equal whenever the node runs, unless one is 1."""
+    if not (node.op in traits.BROADCASTING or node.op in _TIES_SIZES):
         return
     shapes = [_shape(x) for x in node.inputs]
     first, second, result = shapes[0], _shape(node.input(1)), _shape(node.y)
@@ -160,7 +160,9 @@ def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
             yield from renamed
 
 
-_TYING = frozenset({"MatMul", "Gemm", "Einsum", "Concat", "Reshape", "Identity", *traits.LOSSES, *traits.RECURRENT})
+_TIES_SIZES = frozenset(
+    {"MatMul", "Gemm", "Einsum", "Concat", "Reshape", "Identity", *traits.LOSSES, *traits.RECURRENT}
+)
 
 
 def _sizes_by_letter(node: Node) -> dict[str, list[Size]]:

@@ -11,7 +11,7 @@ from builder._runtime.feeds import Feeds, as_array, convert
 from builder._util.errors import FeedError
 from verify._exports import Array
 
-OTHER_DATA = (
+DATA_MISMATCH = (
     "The checkpoint was made during a fit of other data. "
     "Give the same data to go on with it, or pass resume=False to start a new fit from the loaded state."
 )
@@ -38,13 +38,13 @@ class Batch:
         return feeds
 
     def share(self, rank: int, size: int) -> "Batch":
-        """One of `size` runs of rows, whose lengths differ by at most 1."""
+        """Returns a rank's consecutive rows. The `size` ranks' numbers of rows differ by at most 1."""
         start, end = (-(-len(self) * index // size) for index in (rank, rank + 1))
         return evolve(self, picked=self.picked[start:end])
 
 
 def as_batch(batch: Batch | Feeds, axes: Mapping[str, int]) -> Batch:
-    """`batch`, ready to be shared along these axes of its feeds. With none it is one row."""
+    """Returns a batch that ranks can split along these axes of its feeds. With no axes it counts as one row."""
     if isinstance(batch, Batch) and batch.cut and batch.axes == axes:
         return batch
     feeds = batch.feeds() if isinstance(batch, Batch) else batch
@@ -57,7 +57,7 @@ def has_fixed_size(value: Value, axis: int) -> bool:
 
 
 def first_axes(inputs: Sequence[Value]) -> dict[str, int]:
-    """Where rows are not known, the first axes stand in for them: those that are not fixed, or else all."""
+    """Guesses that the rows lie along axis 0: of the inputs whose first size is symbolic, or else of all."""
     tensors = [value for value in inputs if value.shape != ()]
     return {value.name: 0 for value in [value for value in tensors if not has_fixed_size(value, 0)] or tensors}
 
@@ -76,8 +76,8 @@ def count_rows(arrays: Mapping[str, Array], axes: Mapping[str, int], least: int 
     return next(iter(lengths.values()), 0)
 
 
-def as_bytes(value: Value, array: Array) -> Array:
-    """The elements as the input takes them, whichever dtype they come in."""
+def feed_bytes(value: Value, array: Array) -> Array:
+    """Returns the bytes of a feed in its input's dtype, so that a checksum ignores the dtype that it came in."""
     array = convert(value.name, array, value.dtype)
     if array.dtype.kind == "O":
         return np.frombuffer(repr(array.tolist()).encode(), np.uint8)

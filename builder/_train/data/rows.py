@@ -10,18 +10,18 @@ from attrs import frozen
 from builder._ir.value import Value
 from builder._ir.walk import Live, passed_to
 from builder._train.data.axes import Axes
-from builder._train.data.mixing import Mixing
+from builder._train.data.dependence import RowDependence
 from builder._util.errors import FeedError
 from verify._exports import named, suggestion
 
 # The name of a size, or the axis of each feed. None is no axis, so the feed goes whole into every batch.
 Rows: TypeAlias = str | Mapping[str, int | None]
 
-HOW_TO_STATE = (
+ROWS_HINT = (
     'Say which axis holds the rows: by its name, as in rows="N", or for each feed, as in rows={"x": 1, "table": None}. '
     "With rows={} all the data is one batch."
 )
-_NAME_RANKS = [
+_NAME_SCORES = [
     (2, r"b|bs|.*batch.*"),
     (1, r"n|rows|(n|num)_?(rows|samples|examples)"),
     (-1, r"t|l|.*(time|seq|len|step).*"),
@@ -29,8 +29,8 @@ _NAME_RANKS = [
 
 
 @frozen
-class Layout:
-    """The axis of each feed that has rows. With none, `problem` may say why.
+class RowLayout:
+    """The row axis of each feed that has one. If no feed has, `problem` may say why.
 
     Feeds in `unsure` were not stated, and the graph does not tell whether they have rows.
     """
@@ -41,9 +41,11 @@ class Layout:
     unsure: Sequence[str] = ()
 
 
-def find_layout(results: Sequence[Value], others: Sequence[Value], known: Mapping[str, Value], rows: object) -> Layout:
-    """The layout that `rows` states, or else one in which `results` do not depend on the order of the rows."""
-    finder = _Finder(results, others, known)
+def find_layout(
+    results: Sequence[Value], others: Sequence[Value], known: Mapping[str, Value], rows: object
+) -> RowLayout:
+    """Returns the layout that `rows` states, or else one in which `results` do not depend on the order of the rows."""
+    finder = _LayoutFinder(results, others, known)
     stated = {} if rows is None else _stated_axes(rows, known)
     leaves_open = stated and set(stated.values()) == {None} and finder.has_tensors_besides(stated)
     return finder.infer(stated) if rows is None or leaves_open else finder.complete(stated)
@@ -57,10 +59,10 @@ def _stated_axes(rows: object, known: Mapping[str, Value]) -> dict[str, int | No
             sizes = sorted(
                 {str(size) for shape in shapes.values() for size in shape or () if not isinstance(size, int)}
             )
-            raise FeedError(f"rows is {rows!r}, but the sizes of the inputs are called {sizes}. {HOW_TO_STATE}")
+            raise FeedError(f"rows is {rows!r}, but the sizes of the inputs are called {sizes}. {ROWS_HINT}")
         return dict(found)
     if not isinstance(rows, Mapping):
-        raise FeedError(f"rows is {rows!r:.80}. {HOW_TO_STATE}")
+        raise FeedError(f"rows is {rows!r:.80}. {ROWS_HINT}")
     axes: dict[str, int | None] = {}
     for name, axis in rows.items():
         if name not in known:
@@ -74,7 +76,7 @@ def _stated_axes(rows: object, known: Mapping[str, Value]) -> dict[str, int | No
     return axes
 
 
-class _Finder:
+class _LayoutFinder:
     def __init__(self, results: Sequence[Value], others: Sequence[Value], known: Mapping[str, Value]) -> None:
         self._results, self._all = results, [*results, *others]
         self._live = Live(self._all)
@@ -84,13 +86,13 @@ class _Finder:
         self._shapes = {
             name: [self._axes.of(size) for size in value._type.shape or ()] for name, value in known.items()
         }
-        self._mixings: dict[str, Mixing] = {}
+        self._dependences: dict[str, RowDependence] = {}
 
     def has_tensors_besides(self, names: Collection[str]) -> bool:
         return any(value.shape != () and value.name not in names for value in self._used)
 
-    def infer(self, whole: Collection[str]) -> Layout:
-        """The feeds in `whole` are known to have no rows."""
+    def infer(self, whole: Collection[str]) -> RowLayout:
+        """Chooses the row axis from the graph. The feeds in `whole` are known to have no rows."""
         used = Live(self._results).values
         feeds = [value.name for value in self._used if value in used] or [value.name for value in self._used]
         axes = list(dict.fromkeys(axis for name in feeds for sizes in self._shapes[name] for axis in sorted(sizes)))
@@ -101,35 +103,37 @@ class _Finder:
         def qualifies(axis: str) -> bool:
             if obstacles[axis]:
                 return False
-            rank, earlier = self._rank(axis), [sizes for name in feeds for sizes in self._before(name, axis)]
-            if rank < 0 and (self._mixing(axis).pairwise is not None or self._lacks(feeds, axis)):
+            score, earlier = self._name_score(axis), [sizes for name in feeds for sizes in self._before(name, axis)]
+            if score < 0 and (self._dependence(axis).pairwise is not None or self._lacks(feeds, axis)):
                 return False  # the steps of one sequence
             if not earlier:
-                return rank > 0 or outer is None or axis in outer
+                return score > 0 or outer is None or axis in outer
             # A later axis needs a reason: its name, or that the rows cannot lie before it.
-            if any(self._rank(other) > max(rank, 0) for sizes in earlier for other in sizes):
+            if any(self._name_score(other) > max(score, 0) for sizes in earlier for other in sizes):
                 return False
-            return rank > 0 or (rank == 0 and (outer is None or axis in outer) and self._mixing(axis).pairwise is None)
+            return score > 0 or (
+                score == 0 and (outer is None or axis in outer) and self._dependence(axis).pairwise is None
+            )
 
-        def merit(axis: str) -> tuple[bool, bool, bool, int, int]:
-            rank, depth = self._rank(axis), max(len(self._before(name, axis)) for name in feeds)
-            return rank == 2, outer is None or axis in outer, self._mixing(axis).pairwise is None, rank, -depth
+        def priority(axis: str) -> tuple[bool, bool, bool, int, int]:
+            score, depth = self._name_score(axis), max(len(self._before(name, axis)) for name in feeds)
+            return score == 2, outer is None or axis in outer, self._dependence(axis).pairwise is None, score, -depth
 
-        candidates = sorted(filter(qualifies, axes), key=merit, reverse=True)
+        candidates = sorted(filter(qualifies, axes), key=priority, reverse=True)
         if not candidates:
             if self._unranked.keys() & set(feeds) and not any(obstacles.values()):
-                return Layout({name: 0 for name in (*self._unranked, *self._first_axes()) if name not in whole})
+                return RowLayout({name: 0 for name in (*self._unranked, *self._first_axes()) if name not in whole})
             reasons = [obstacles[axis] or f"{self._label(axis)} lies within each example" for axis in axes]
-            return Layout({}, "; ".join(reasons[:3]) or None)
+            return RowLayout({}, "; ".join(reasons[:3]) or None)
         best = candidates[0]
         for rival in candidates[1:]:
-            if merit(rival) == merit(best) and self._meet({best}, rival):
-                return Layout({}, f"it could be {self._label(best)} or {self._label(rival)}")
+            if priority(rival) == priority(best) and self._are_crossed({best}, rival):
+                return RowLayout({}, f"it could be {self._label(best)} or {self._label(rival)}")
         cut, unsure = self._follow({best}, whole)
-        return Layout(cut | dict.fromkeys(unsure, 0))
+        return RowLayout(cut | dict.fromkeys(unsure, 0))
 
-    def complete(self, stated: Mapping[str, int | None]) -> Layout:
-        """Feeds that are not stated follow those that are."""
+    def complete(self, stated: Mapping[str, int | None]) -> RowLayout:
+        """Extends the `stated` axes to the other feeds that have the same sizes."""
         cut = {name: axis for name, axis in stated.items() if axis is not None}
         rows = {axis for name, at in cut.items() if self._shapes[name] for axis in self._shapes[name][at]}
         for value in self._used:
@@ -141,10 +145,10 @@ class _Finder:
                     "Pass rows={} to take all the data as one batch, or give a list of batches."
                 )
         following, unsure = self._follow(rows, stated) if cut else ({}, [])
-        return Layout(cut | following, stated=True, unsure=unsure)
+        return RowLayout(cut | following, stated=True, unsure=unsure)
 
     def _follow(self, rows: set[str], stated: Collection[str]) -> tuple[dict[str, int], list[str]]:
-        """The other feeds that have these rows, and those whose first axis may hold them too."""
+        """Returns the other feeds that have these rows, and those whose first axis may hold them too."""
         cut, unsure = {}, []
         for name, shape in self._shapes.items():
             if name in stated:
@@ -152,7 +156,9 @@ class _Finder:
             if found := [at for at, sizes in enumerate(shape) if sizes & rows]:
                 cut[name] = found[0]
             elif name in self._unranked or (
-                shape and shape[0] and not any(self._obstacle(a, self._all) or self._meet(rows, a) for a in shape[0])
+                shape
+                and shape[0]
+                and not any(self._obstacle(a, self._all) or self._are_crossed(rows, a) for a in shape[0])
             ):
                 unsure.append(name)
         return cut, unsure
@@ -165,19 +171,19 @@ class _Finder:
         return {name: 0 for name, shape in self._shapes.items() if shape and shape[0]}
 
     def _obstacle(self, axis: str, results: Sequence[Value]) -> str | None:
-        """Why the data cannot be cut and shuffled along an axis."""
+        """Says why the data cannot be cut and shuffled along an axis, or returns None if it can."""
         label = self._label(axis)
         for value in self._used:
             if sum(axis in sizes for sizes in self._shapes[value.name]) > 1:
                 return f"{value.name!r} has two axes as long as {label}"
         if node := self._axes.pinned.get(axis):
             return f"{label} must have a fixed size for {node}"
-        node = self._mixing(axis).ordered(results)
+        node = self._dependence(axis).first_order_dependent_node(results)
         return f"the order along {label} matters to {node}" if node else None
 
-    def _meet(self, rows: set[str], axis: str) -> bool:
+    def _are_crossed(self, rows: set[str], axis: str) -> bool:
         """Whether some value has the rows along one axis, and either `axis` along another or a summary over it."""
-        summaries = self._mixing(axis).summaries
+        summaries = self._dependence(axis).summaries
         for value in self._live.values:
             sizes = [self._axes.of(size) for size in value._type.shape or ()]
             has_axis = value in summaries or any(axis in own and not own & rows for own in sizes)
@@ -186,7 +192,7 @@ class _Finder:
         return False
 
     def _outer_axes(self) -> set[str] | None:
-        """The axes of the results, or of what they are last reduced from. None if those are not known."""
+        """Returns the axes of the results, or of the tensors that they are last reduced from. None if unknown."""
         found: set[str] = set()
         pending, seen = list(self._results), set()
         while pending:
@@ -203,21 +209,21 @@ class _Finder:
                 pending += node.operands if node and not node.frames and node.op != "Shape" else ()
         return found
 
-    def _mixing(self, axis: str) -> Mixing:
-        if axis not in self._mixings:
+    def _dependence(self, axis: str) -> RowDependence:
+        if axis not in self._dependences:
             cut = [value for value in self._used if any(axis in sizes for sizes in self._shapes[value.name])]
-            self._mixings[axis] = Mixing(self._live, self._axes, [axis], cut)
-        return self._mixings[axis]
+            self._dependences[axis] = RowDependence(self._live, self._axes, [axis], cut)
+        return self._dependences[axis]
 
     def _before(self, name: str, axis: str) -> list[set[str]]:
-        """The axes of a feed that come before `axis`."""
+        """Returns the axes of a feed that come before `axis`."""
         shape = self._shapes[name]
         return shape[: next((at for at, sizes in enumerate(shape) if axis in sizes), 0)]
 
-    def _rank(self, axis: str) -> int:
-        """How much the name of an axis sounds like the batch's."""
+    def _name_score(self, axis: str) -> int:
+        """Scores how much the name of an axis suggests a batch axis."""
         names = self._axes.names(axis)
-        return next((rank for rank, words in _NAME_RANKS for name in names if re.fullmatch(words, name, re.I)), 0)
+        return next((score for score, words in _NAME_SCORES for name in names if re.fullmatch(words, name, re.I)), 0)
 
     def _label(self, axis: str) -> str:
         name, at = next((n, at) for n, shape in self._shapes.items() for at, sizes in enumerate(shape) if axis in sizes)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from attrs import define, evolve
 
-from builder._train.data.arrays import Arrays
+from builder._train.data.arrays import ArraySource
 from builder._train.data.batches import Batch, check_count
-from builder._train.data.stream import Stream
-from builder._train.distributed.group import SingleProcess
+from builder._train.data.stream import IterableSource
+from builder._train.distributed.world import World
 from builder._train.history import History, Position
-from builder._train.loop.figures import Running
 from builder._train.loop.inference import Inference
+from builder._train.loop.metrics import MetricAccumulator
 from builder._train.loop.progress import Show, progress_display
 from builder._train.running.runner import Runner
 from builder._train.state import State
@@ -26,16 +26,16 @@ Callback = Callable[[int, dict[str, float]], object]
 
 @define(eq=False, kw_only=True)
 class Fit:
-    """One call of `Trainer.fit`. All that it must remember is in `state.position`, so it can stop at any step."""
+    """One call of `Trainer.fit`. Its whole progress is in `state.position`, so it can resume after any step."""
 
     runner: Runner
     state: State
-    group: SingleProcess
-    data: Arrays | Stream
-    names: list[str]  # of the figures: the loss and the scalar metrics
-    running: Running
+    world: World
+    data: ArraySource | IterableSource
+    names: list[str]  # of the loss and the scalar metrics
+    accumulator: MetricAccumulator
     epochs: int
-    validation: tuple[Inference, Arrays | Stream] | None
+    validation: tuple[Inference, ArraySource | IterableSource] | None
     patience: int | None
     on_step: Callback | None
     on_epoch: Callback | None
@@ -51,13 +51,14 @@ class Fit:
         for name, callback in (("on_step", self.on_step), ("on_epoch", self.on_epoch)):
             if callback is not None and not callable(callback):
                 raise ValueError(f"{name} is {callback!r:.80}. Give a function of a number and a dict.")
-        if self.epochs > 1 and (self.data.once or (self.validation and self.validation[1].once)):
+        if self.epochs > 1 and (self.data.single_pass or (self.validation and self.validation[1].single_pass)):
             raise FeedError(
                 "An iterator or generator can be read only once, but each epoch reads the data. "
                 "Give a list, or an object whose __iter__ starts anew."
             )
 
     def start(self, resume: bool) -> Position:
+        """Returns the position to start from: a loaded checkpoint's, or else the beginning."""
         names = list(self.names)
         names += [f"val_{name}" for name in names] if self.validation else []
         if len(set(names)) < len(names):
@@ -73,16 +74,16 @@ class Fit:
 
         def check_data() -> None:
             nonlocal position
-            if not (self.group.rank and isinstance(self.data, Arrays)):  # rank 0 reads those for all
+            if not (self.world.rank and isinstance(self.data, ArraySource)):  # rank 0 reads those for all
                 position = self.data.resume(position, self._is_over(position))
 
-        self.group.gather("the data of fit", check_data)
+        self.world.all_gather("the data of fit", check_data)
         return position
 
     def run(self, position: Position, progress: bool) -> History:
         total = self.data.length and self.epochs * self.data.length
-        self.state.graph.weights.lock.write(self.runner.align)
-        stopped, progress = False, progress and self.group.rank == 0
+        self.state.graph.weights.lock.write(self.runner.broadcast_state)
+        stopped, progress = False, progress and self.world.rank == 0
         if progress and position.epochs and self._is_over(position):
             note = f"The checkpoint's fit ended with epoch {position.epochs}. To start a new one, pass resume=False."
             print(note, file=sys.stderr)
@@ -90,32 +91,32 @@ class Fit:
             while not stopped and not self._is_over(position):
                 position, stopped = self._epoch(position, show)
         if not stopped:
-            self.state.note(position=None, resumes=False)
+            self.state.update(position=None, resumes=False)
         return History(position.history)
 
     def _epoch(self, position: Position, show: Show) -> tuple[Position, bool]:
-        """Where the epoch ended, and whether a callback stopped the run."""
+        """Runs an epoch. Returns the position after it, and whether a callback stopped the run."""
         state, heading = self.state, f"epoch {position.epochs + 1}/{self.epochs}"
-        if not position.order:  # it follows from the counters, so a restored state repeats it
-            order = [state.seed, 2, int(state[STEP]), int(state.own.get(PENDING, 0))]
+        if not position.order:  # the shuffle's seed follows from the counters, so a restored state repeats it
+            order = [state.seed, 2, int(state[STEP]), int(state.optimizer_arrays.get(PENDING, 0))]
             position = evolve(position, order=order)
         latest = "".join(f"  val_loss {loss:.4g}" for loss in position.history.get("val_loss", [])[-1:])
-        for batch in self._in_step(self.data.epoch(position)):
+        for batch in self._synchronized(self.data.epoch(position)):
             position, logs = self._step(position, batch)
             show(position.steps, f"{heading}  loss {logs['loss']:<9.4g}{latest}")
             due = self.save_every is not None and position.steps % self.save_every == 0
-            if self._pause(position, self.on_step, position.steps, logs, due):
+            if self._call_back_and_save(position, self.on_step, position.steps, logs, due):
                 return position, True
 
-        position = position.after_epoch(self._figures(position) | self._validate())
-        state.note(position=position, resumes=False)
+        position = position.after_epoch(self._epoch_metrics(position) | self._validate())
+        state.update(position=position, resumes=False)
         logs = {name: past[-1] for name, past in position.history.items()}
         show(position.steps, "  ".join([heading, *(f"{name} {mean:.4g}" for name, mean in logs.items())]))
         due = not self.save_every or self._is_over(position)
-        return position, self._pause(position, self.on_epoch, position.epochs, logs, due)
+        return position, self._call_back_and_save(position, self.on_epoch, position.epochs, logs, due)
 
     def _step(self, position: Position, batch: Batch) -> tuple[Position, dict[str, float]]:
-        """The position after a step, and its figures. The state's own may by then be those of another thread's."""
+        """Runs a step. Returns the position after it and its metrics, since another thread may change the state's."""
         results = []
 
         def advance(loss: float, metrics: Mapping[str, Any]) -> Position:
@@ -127,21 +128,21 @@ class Fit:
 
     def _advance(self, position: Position, batch: Batch, loss: float, metrics: Mapping[str, Any]) -> Position:
         # A checkpoint may lack the totals of the epoch's first batches.
-        whole = not position.batches or self.running.fits(position.totals)
-        totals = self.running.add(position.totals, {**metrics, "loss": loss}, len(batch)) if whole else []
+        complete = not position.batches or self.accumulator.fits(position.totals)
+        totals = self.accumulator.add(position.totals, {**metrics, "loss": loss}, len(batch)) if complete else []
         return position.after_step(len(batch), self._logs(loss, metrics), totals, batch.checksum)
 
     def _logs(self, loss: float, metrics: Mapping[str, Any]) -> dict[str, float]:
         return {"loss": loss, **{name: float(metrics[name]) for name in self.names[1:]}}
 
-    def _figures(self, position: Position) -> dict[str, float]:
-        """Those of the epoch's steps together."""
+    def _epoch_metrics(self, position: Position) -> dict[str, float]:
+        """Returns the loss and the scalar metrics over all the epoch's steps."""
         means = {name: total / position.rows for name, total in position.sums.items()}
-        joinable = position.batches > 1 and self.running.fits(position.totals)
-        return self.running.finish(position.totals, means) if joinable else means
+        joinable = position.batches > 1 and self.accumulator.fits(position.totals)
+        return self.accumulator.finish(position.totals, means) if joinable else means
 
-    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """`batches`, which end or fail on every rank if they do on one."""
+    def _synchronized(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yields `batches`. If they end or fail on one rank, they do so on all."""
         batch = None
 
         def fetch() -> bool:
@@ -149,34 +150,34 @@ class Fit:
             batch = next(batches, None)
             return batch is not None
 
-        while any(fetched := self.group.gather("the next batch of fit", fetch)):
+        while any(fetched := self.world.all_gather("the next batch of fit", fetch)):
             if batch is None or not all(fetched):
                 raise FeedError(
                     f"The data ended early on rank {fetched.index(False)}. Give all ranks the same batches."
                 )
             yield batch
 
-    def _pause(
+    def _call_back_and_save(
         self, position: Position, callback: Callback | None, count: int, logs: dict[str, float], save: bool
     ) -> bool:
-        """Calls back, and saves if that is due or the run stops. Gives whether it stops."""
+        """Calls the callback, and saves if `save` is true or the run stops. Returns whether the run stops."""
 
         def asks_to_stop() -> bool:
             answer = callback and callback(count, logs)
             return answer is True or answer is np.True_  # not the count that a callback's last write returns
 
-        stop = any(self.group.gather("the callbacks of fit", asks_to_stop))
+        stop = any(self.world.all_gather("the callbacks of fit", asks_to_stop))
         if self.state.position is not position:  # the callback has taken steps of its own
-            self.state.note(position=position)
+            self.state.update(position=position)
         if self.save and (save or stop):
-            self.group.gather("the checkpoint of fit", self.save)
+            self.world.all_gather("the checkpoint of fit", self.save)
         return stop
 
     def _validate(self) -> dict[str, float]:
         if self.validation is None:
             return {}
         inference, data = self.validation
-        return dict(zip([f"val_{name}" for name in self.names], inference.figures(data, self.group), strict=True))
+        return dict(zip([f"val_{name}" for name in self.names], inference.evaluate(data, self.world), strict=True))
 
     def _is_over(self, position: Position) -> bool:
         """Whether the epochs or the patience are used up."""

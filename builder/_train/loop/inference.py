@@ -15,27 +15,27 @@ from builder._ir.walk import Live
 from builder._runtime.feeds import Feeds, check_feeds
 from builder._runtime.folding import fold
 from builder._runtime.session import Session
-from builder._train.data.arrays import Arrays
+from builder._train.data.arrays import ArraySource
 from builder._train.data.batches import Batch
-from builder._train.data.rows import Layout, Rows, find_layout
+from builder._train.data.rows import RowLayout, Rows, find_layout
 from builder._train.data.sources import Data, batches_of
-from builder._train.data.stream import Stream
-from builder._train.distributed.group import SingleProcess
-from builder._train.loop.figures import Figures, Running
-from builder._train.loop.plan import Plan
-from builder._train.running.runner import Load
+from builder._train.data.stream import IterableSource
+from builder._train.distributed.world import SingleProcess, World
+from builder._train.loop.metrics import MetricAccumulator, ScalarMetrics
+from builder._train.loop.plan import InferencePlan
+from builder._train.step.compiler import Load
 from builder._util.errors import FeedError
 from verify._exports import Array
 
 T = TypeVar("T")
 
-_MOST_PAIRED_ROWS = 2**13
+_MAX_PAIRED_ROWS = 2**13
 
 
 class Inference:
     """Computes `values` with the builder's latest weights, as if all the data were one batch.
 
-    `others` follow the layout that suits `values`, which they do not restrict.
+    `others` are computed too, but only `values` decide which axis holds the rows.
     """
 
     def __init__(self, graph: Graph, values: Sequence[Value], others: Sequence[Value], load: Load) -> None:
@@ -45,117 +45,128 @@ class Inference:
         self._outputs = folded.outputs
         self._inputs = [leaf for leaf in Live(self._outputs).leaves if leaf._kind == "input"]
         self._keys = np.random.default_rng([graph.seed, 3])
-        self._layouts: dict[str, Layout] = {}
-        self._plans: dict[str, Plan] = {}
+        self._layouts: dict[str, RowLayout] = {}
+        self._plans: dict[str, InferencePlan] = {}
         self._sessions: dict[tuple[int, ...], Session] = {}
 
     @reads_weights
-    def batches(self, data: Data, size: int | None, rows: Rows | None) -> Arrays | Stream:
+    def batches(self, data: Data, size: int | None, rows: Rows | None) -> ArraySource | IterableSource:
         if (key := repr([rows, len(self._graph.inputs)])) not in self._layouts:
             known = self._graph.inputs | {value.name: value for value in self._inputs}
             self._layouts[key] = find_layout(self._outputs[: self._count], self._outputs[self._count :], known, rows)
         batches = batches_of(data, self._graph.inputs, self._inputs, self._layouts[key], size)
-        plan = self._plan(batches) if isinstance(batches, Arrays) and batches.rows > _MOST_PAIRED_ROWS else None
-        if plan and (pairs := plan.mixing.pairwise) is not None:
+        plan = self._plan(batches) if isinstance(batches, ArraySource) and batches.rows > _MAX_PAIRED_ROWS else None
+        if plan and (pairs := plan.dependence.pairwise) is not None:
             raise FeedError(
-                f"{pairs._node} compares each row with each other, which is done for up to {_MOST_PAIRED_ROWS} rows. "
+                f"{pairs._node} compares each row with each other, which is done for up to {_MAX_PAIRED_ROWS} rows. "
                 "Give fewer, or a list of batches to compare within each."
             )
         return batches
 
-    def at_one_step(self, data: Arrays | Stream, compute: Callable[[], T]) -> T:
-        """Keeps other threads from stepping between the batches. An iterable may itself wait for one of them."""
-        return self._graph.weights.lock.read(compute) if isinstance(data, Arrays) else compute()
+    def with_same_weights(self, data: ArraySource | IterableSource, compute: Callable[[], T]) -> T:
+        """Runs `compute` with no step between its batches. An iterable is exempt, as it may wait for another thread."""
+        return self._graph.weights.lock.read(compute) if isinstance(data, ArraySource) else compute()
 
-    def figures(self, data: Arrays | Stream, group: SingleProcess) -> list[float]:
-        """Each value, which is one number. The ranks of `team` take turns with the batches."""
+    def evaluate(self, data: ArraySource | IterableSource, world: World) -> list[float]:
+        """Returns each value, a scalar, for all the data. The ranks of `world` take turns with the batches."""
         if plan := self._plan(data):
-            return [float(array.item()) for array in self._planned(plan, data, group)]
-        figures = self._figures
-        running, totals, sums = Running(figures, data.axes), list[list[float]](), np.zeros(1 + len(figures.values))
-        named = {**figures.values, **figures.extras}
-        for rows, arrays in self._shared_out(list(named.values()), data, group):
-            totals = running.add(totals, dict(zip(named, arrays, strict=True)), rows)
-            sums += rows * np.array([1, *(array.item() for array in arrays[: len(figures.values)])], np.float64)
-        means = dict(zip(figures.values, (sums[1:] / sums[0]).tolist(), strict=True))
-        return list((running.finish(totals, means) if data.axes else means).values())
+            return [float(array.item()) for array in self._run_plan(plan, data, world)]
+        metrics = self._metrics
+        accumulator, totals, sums = (
+            MetricAccumulator(metrics, data.axes),
+            list[list[float]](),
+            np.zeros(1 + len(metrics.values)),
+        )
+        named = {**metrics.values, **metrics.extras}
+        for rows, arrays in self._run_batches(list(named.values()), data, world):
+            totals = accumulator.add(totals, dict(zip(named, arrays, strict=True)), rows)
+            sums += rows * np.array([1, *(array.item() for array in arrays[: len(metrics.values)])], np.float64)
+        means = dict(zip(metrics.values, (sums[1:] / sums[0]).tolist(), strict=True))
+        return list((accumulator.finish(totals, means) if data.axes else means).values())
 
-    def rows(self, data: Arrays | Stream) -> list[Array]:
-        """Each value, with the rows of all batches."""
-        if not data.axes and isinstance(data, Arrays):
+    def predict(self, data: ArraySource | IterableSource) -> list[Array]:
+        """Returns each value, with the rows of all batches."""
+        if not data.axes and isinstance(data, ArraySource):
             return self._run(self._outputs, next(data.epoch()).feeds())
         plan = self._plan(data)
-        positions = [plan.mixing.positions(value) if plan else [] for value in self._outputs]
+        row_axes: list[list[int]] = [plan.dependence.row_axes(value) if plan else [] for value in self._outputs]
         for name, value in zip(self._names, self._outputs, strict=True):
-            if plan and not plan.mixing.may_have_rows(value):
+            if plan and not plan.dependence.may_have_rows(value):
                 raise FeedError(
                     f"{name!r} is {value._type}, which has no axis for the rows. Use b.run for such a value."
                 )
         if plan and any(
-            value not in plan.rows and (known or not plan.mixing.is_local(value))
-            for value, known in zip(self._outputs, positions, strict=True)
+            value not in plan.rows and (known or not plan.dependence.is_row_independent(value))
+            for value, known in zip(self._outputs, row_axes, strict=True)
         ):
-            return self._planned(plan, data, SingleProcess())
-        results = list(self._shared_out(self._outputs, data, SingleProcess()))
+            return self._run_plan(plan, data, SingleProcess())
+        results = list(self._run_batches(self._outputs, data, SingleProcess()))
         counts, usual = [rows for rows, _ in results], next(iter(data.axes.values()), 0)
         joined = []
-        for index, (name, known) in enumerate(zip(self._names, positions, strict=True)):
+        for index, (name, known) in enumerate(zip(self._names, row_axes, strict=True)):
             arrays = [arrays[index] for _, arrays in results]
             joined.append(_concatenate(name, arrays, known[0] if known else _axis_of_rows(name, arrays, counts, usual)))
         return joined
 
     @cached_property
-    def _figures(self) -> Figures:
-        return Figures({str(index): value for index, value in enumerate(self._outputs)}, self._load)
+    def _metrics(self) -> ScalarMetrics:
+        return ScalarMetrics({str(index): value for index, value in enumerate(self._outputs)}, self._load)
 
     @reads_weights
-    def _plan(self, data: Arrays | Stream) -> Plan | None:
-        """None if the batches cannot be taken for parts of one large batch."""
-        if not data.axes or (isinstance(data, Stream) and data.guessed):
+    def _plan(self, data: ArraySource | IterableSource) -> InferencePlan | None:
+        """Returns the plan for `data`, or None if its batches cannot be treated as parts of one large batch."""
+        if not data.axes or (isinstance(data, IterableSource) and data.guessed):
             return None
         if (key := repr(data.axes)) not in self._plans:
-            self._plans[key] = Plan(self._outputs, data.axes)
+            self._plans[key] = InferencePlan(self._outputs, data.axes)
         plan = self._plans[key]
-        if isinstance(data, Stream):  # its batches may differ in any feed, and may be made to be compared within
+        if isinstance(
+            data, IterableSource
+        ):  # its batches may differ in any feed, and may be made to be compared within
             leaves = Live(plan.rest.outputs).leaves
-            if plan.mixing.pairwise is not None or any(leaf.name in self._graph.inputs for leaf in leaves):
+            if plan.dependence.pairwise is not None or any(leaf.name in self._graph.inputs for leaf in leaves):
                 return None
-        return None if plan.mixing.has_fixed_batch else plan
+        return None if plan.dependence.has_fixed_batch else plan
 
-    def _planned(self, plan: Plan, data: Arrays | Stream, group: SingleProcess) -> list[Array]:
-        values = [*(part.value for part in plan.parts), *plan.weights, *plan.rows]
-        totals: list[Any] = [None] * len(plan.parts)
+    def _run_plan(self, plan: InferencePlan, data: ArraySource | IterableSource, world: World) -> list[Array]:
+        values = [*(reduction.value for reduction in plan.reductions), *plan.weights, *plan.rows]
+        totals: list[Any] = [None] * len(plan.reductions)
         pieces: dict[Value, list[Array]] = {value: [] for value in plan.rows}
-        for rows, arrays in self._shared_out(values, data, SingleProcess() if plan.rows else group):
+        for rows, arrays in self._run_batches(values, data, SingleProcess() if plan.rows else world):
             found = dict(zip(values, arrays, strict=True))
-            for index, part in enumerate(plan.parts):
-                array, weight = found[part.value], rows if part.weight is None else found[part.weight].item()
+            for index, reduction in enumerate(plan.reductions):
+                array, weight = (
+                    found[reduction.value],
+                    rows if reduction.weight is None else found[reduction.weight].item(),
+                )
                 wide = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
                 with np.errstate(invalid="ignore", over="ignore"):
-                    totals[index] = part.add(totals[index], wide, weight)
+                    totals[index] = reduction.add(totals[index], wide, weight)
             for value, earlier in pieces.items():
                 earlier.append(found[value])
-        joint = {part.value: part.finish(total) for part, total in zip(plan.parts, totals, strict=True)}
+        joint = {
+            reduction.value: reduction.finish(total) for reduction, total in zip(plan.reductions, totals, strict=True)
+        }
         joint |= {value: _concatenate(value.name, pieces.pop(value), axis) for value, axis in plan.rows.items()}
         if all(value in joint for value in self._outputs):
             return [joint[value] for value in self._outputs]
-        return self._run(plan.rest.outputs, data.whole if isinstance(data, Arrays) else {}, plan.rest.feeds(joint))
+        return self._run(plan.rest.outputs, data.whole if isinstance(data, ArraySource) else {}, plan.rest.feeds(joint))
 
-    def _shared_out(
-        self, values: Sequence[Value], data: Arrays | Stream, group: SingleProcess
+    def _run_batches(
+        self, values: Sequence[Value], data: ArraySource | IterableSource, world: World
     ) -> Iterable[tuple[int, list[Array]]]:
-        """For each batch, its number of rows and `values`."""
+        """Computes `values` for each batch, and gives them with the batch's number of rows."""
 
         def results(batches: Iterable[Batch]) -> Iterator[tuple[int, list[Array]]]:
             return ((len(batch), self._run(values, batch.feeds())) for batch in batches)
 
         def own() -> list[Any]:
-            batches = islice(data.epoch(), group.rank, None, group.size)
+            batches = islice(data.epoch(), world.rank, None, world.size)
             return [[rows, [array.tolist() for array in arrays]] for rows, arrays in results(batches)]
 
-        if group.size == 1:
+        if world.size == 1:
             return results(data.epoch())
-        turns = chain.from_iterable(zip_longest(*group.gather("the validation of fit", own)))
+        turns = chain.from_iterable(zip_longest(*world.all_gather("the validation of fit", own)))
         return [(rows, list(map(np.array, lists))) for rows, lists in filter(None, turns)]
 
     @reads_weights
@@ -173,7 +184,7 @@ class Inference:
 
 
 def _axis_of_rows(name: str, arrays: Sequence[Array], counts: Sequence[int], usual: int) -> int:
-    """For a value whose type does not say: an axis that is as long as each batch, and at best the feeds' own."""
+    """Guesses the row axis of a result from its shapes: an axis as long as each batch, preferably `usual`."""
     found = [
         axis
         for axis in range(np.ndim(arrays[0]))

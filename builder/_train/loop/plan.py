@@ -1,25 +1,25 @@
-"""Splits a computation on all the data into what each batch computes, and the rest."""
+"""Splits a computation on all the data into what each batch computes and what runs once at the end."""
 
 from collections.abc import Mapping, Sequence
 
 from builder._ir.array import core
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._train.data.mixing import Mixing
-from builder._train.data.parts import Part, how_joined, weight_of_mean
+from builder._train.data.dependence import RowDependence
+from builder._train.data.reductions import Reduction, reduce_op_of, weight_of_mean
 from builder._train.loop.rest import Rest
 
 
-class Plan:
-    """Each batch computes `parts`, which are joined, and `rows`, which are concatenated along their axes.
+class InferencePlan:
+    """Splits `outputs` into `reductions`, joined over the batches, and `rows`, concatenated along their axes.
 
-    From those, `rest` computes `outputs` once. What fits neither kind is left to it, even if that is everything.
+    The graph `rest` computes `outputs` once from those. It takes all other nodes, which may be the whole model.
     """
 
     def __init__(self, outputs: Sequence[Value], axes: Mapping[str, int]) -> None:
         graph, live = outputs[0]._graph, Live(outputs)
-        self.mixing = mixing = Mixing.along(live, axes)
-        self.parts: list[Part] = []
+        self.dependence = dependence = RowDependence.along(live, axes)
+        self.reductions: list[Reduction] = []
         self.rows: dict[Value, int] = {}
         sources: dict[Value, list[Value]] = {}
         for source, value in live.dependencies():
@@ -27,33 +27,33 @@ class Plan:
 
         pending, seen = list(outputs), set()
         while pending:
-            if (value := pending.pop()) in seen or value not in mixing.by_rows:
+            if (value := pending.pop()) in seen or value not in dependence.row_dependent:
                 continue
             seen.add(value)
             if value._kind == "input":
                 self.rows[value] = axes[value.name]
             elif value._frame is not graph.root or value._type.containers:
                 pending += sources.get(value, ())
-            elif (axis := mixing.concatenates_along(value)) is not None:
+            elif (axis := dependence.concatenates_along(value)) is not None:
                 self.rows[value] = axis
-            elif part := self._part(value):
-                self.parts.append(part)
+            elif reduction := self._reduction(value):
+                self.reductions.append(reduction)
             else:
                 pending += sources.get(value, ())
-        self.weights = [part.weight for part in self.parts if part.weight is not None]
-        self.rest = Rest(graph, outputs, [*(part.value for part in self.parts), *self.rows])
+        self.weights = [reduction.weight for reduction in self.reductions if reduction.weight is not None]
+        self.rest = Rest(graph, outputs, [*(reduction.value for reduction in self.reductions), *self.rows])
 
-    def _part(self, value: Value) -> Part | None:
-        node, mixing = value._node, self.mixing
-        if mixing.is_row_count(value):
-            return Part(value, "sum")
-        if mixing.is_other_size(value):
-            return Part(value, "mean")
-        if not node or node.frames or value is not node.y or not (how := how_joined(node)):
+    def _reduction(self, value: Value) -> Reduction | None:
+        node, dependence = value._node, self.dependence
+        if dependence.is_row_count(value):
+            return Reduction(value, "sum")
+        if dependence.is_other_size(value):
+            return Reduction(value, "mean")
+        if not node or node.frames or value is not node.y or not (reduce_op := reduce_op_of(node)):
             return None
         data = node.operands if node.op == "MatMul" else node.operands[:1]
-        if not (mixing.drops_rows(node) and all(map(mixing.may_have_rows, data))):
+        if not (dependence.drops_rows(node) and all(map(dependence.may_have_rows, data))):
             return None
-        if not all(map(mixing.is_local, node.operands)) or core.fixed_shape(value) is None:
+        if not all(map(dependence.is_row_independent, node.operands)) or core.fixed_shape(value) is None:
             return None
-        return Part(value, how, weight_of_mean(node) if how == "mean" else None)
+        return Reduction(value, reduce_op, weight_of_mean(node) if reduce_op == "mean" else None)

@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def progress_display(done: int, total: int | None, wanted: bool) -> AbstractContextManager[Show]:
-    """`done` steps of `total`, which may be unknown, were taken before this process began."""
+    """Opens the display. `total` is the number of steps if known, and `done` those before a resumed run began."""
     if not wanted or sys.stderr is None:
         return nullcontext(lambda *_: None)
     return _bar(done, total) if sys.stderr.isatty() else nullcontext(_lines(done, total))

@@ -1,1 +1,1 @@
-"""Running steps in one process."""
+"""The runners of a step in one process."""

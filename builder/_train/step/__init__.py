@@ -1,1 +1,1 @@
-"""One training step as a graph."""
+"""One training step as a graph, and its compiler."""

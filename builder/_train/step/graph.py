@@ -1,6 +1,6 @@
 """One training step as one graph: forward pass, backward pass and update."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,23 +11,25 @@ from builder._ir.array.random import draw_key
 from builder._ir.graph import Graph
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._train.step.log import log_slow_path
 from builder._train.step.selection import Params, Selection, assignments, select_params, warn
-from builder._train.step.update import Recipe, Update
+from builder._train.step.update import Update, UpdateConfig
 from builder._util.errors import BuildError
 from verify._exports import Array
 
 
-class Step:
-    """The step's graph. It is a copy, so the builder's own stays as it was.
+class StepGraph:
+    """Builds a training step in a copy of the builder's graph, which stays as it was.
 
-    `before` and `after` hold, by name, everything that the step changes.
+    `before` and `after` map the name of each array that the step changes to its old and its new value. `seed` is the
+    loss's cotangent, and `grads` holds the gradients of the `trained` weights.
     """
 
     def __init__(
         self,
         source: Graph,
         loss: Value,
-        recipe: Recipe,
+        config: UpdateConfig,
         params: Params | None,
         metrics: Mapping[str, Value],
         updates: Selection | None,
@@ -35,10 +37,14 @@ class Step:
     ) -> None:
         check_names(source)
         self._source = source
-        groups, chosen = select_params(source, params, recipe.optimizer)
+        groups, chosen = select_params(source, params, config.optimizer)
         assigned = assignments(source, [loss, *metrics.values()], updates)
         stored = [source.assignments.stored[state] for state in assigned]
         needed = [loss, *metrics.values(), *assigned.values(), *stored, *groups]
+        if not for_cpu:
+            log_slow_path(
+                "Convolutions and other ops are not lowered to faster forms", "the first provider is not the CPU's."
+            )
         copy = lower(source, needed, groups if for_cpu else ())
         self.graph = copy.graph
         self.loss = copy[loss].reshape(()) if loss.shape != () else copy[loss]
@@ -49,37 +55,32 @@ class Step:
 
         with self.graph.marking("backward"):
             self.seed = core.full_like(self.loss, 1)
-        self._has_user_rules = any(node.rule for node in copy.live.nodes)
-        self.flows = flows = backward(self.graph, [(self.loss, self.seed)], [copy[weight] for weight in groups])
-        _check_reached(chosen, {weight.name for weight in flows})
-        self.trained = {copy[weight]: group for weight, group in groups.items() if copy[weight] in flows}
-        self.update = Update(recipe, self.trained, flows)
+        self.has_custom_gradients = any(node.rule for node in copy.live.nodes)
+        self.grads = grads = backward(self.graph, [(self.loss, self.seed)], [copy[weight] for weight in groups])
+        _check_reached(chosen, {weight.name for weight in grads})
+        self.trained = {copy[weight]: group for weight, group in groups.items() if copy[weight] in grads}
+        self.update = Update(config, self.trained, grads)
         with self.graph.marking("update"):
-            updated = self.update.apply(flows)
-        self.probes = updated.probes
+            updated = self.update.apply(grads)
+        self.finite_checks = updated.finite_checks
         self.before = self.update.before | {old.name: copy[old] for old in stored}
         self.after = updated.after | self.assigned
         self._first_key: dict[str, Array] = {}
 
         key = self.graph.random_key
         if key in Live([self.loss, *self.metrics.values(), *self.after.values()]).values:
-            # Each trainer of a builder starts elsewhere, so a second one does not replay the first's masks.
+            # Each trainer of a builder starts from its own key, so that two do not draw the same dropout masks.
             self._first_key[key.name] = draw_key(np.random.default_rng([source.seed, 1, source.weights.trainers]))
             with self.graph.marking("update"):
                 self.before[key.name], self.after[key.name] = key, key + 1
 
     def initial(self) -> dict[str, Array]:
-        """The starting arrays of the optimizer's part of the state."""
+        """Returns the first values of the optimizer's arrays."""
         return self.update.initial(self._source.weights.arrays) | self._first_key
-
-    def cotangents(self, outputs: Iterable[Value]) -> set[Value]:
-        """The values from which a NaN is sure to reach a gradient, or else to be masked. A user's rule may drop one."""
-        found = () if self._has_user_rules else Live(outputs).downstream([self.seed])
-        return {value for value in found if value._origin.phase == "backward"}
 
 
 def check_names(graph: Graph) -> None:
-    """The whole prefix is reserved, so that later releases can add state under it."""
+    """Refuses names that start with `optim.`. All are reserved, so that later releases can add state."""
     if clashes := [name for name in (*graph.inputs, *graph.weights.arrays) if name.startswith("optim.")]:
         raise BuildError(f"Names that start with 'optim.' are the optimizer's. Rename {clashes!s:.400}.")
 

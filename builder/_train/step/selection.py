@@ -22,7 +22,7 @@ Params = Iterable[Value | str | Mapping[str, Any]] | Value | str
 
 # The last parts of PyTorch's names, such as "bias", "in_proj_bias" and "weight_hh_l0_reverse".
 _PYTORCH_NAME = re.compile(r"((in|q|k|v)_proj_)?(?P<role>weight|bias)(_[kv]|_(ih|hh|hr)(_l\d+(_reverse)?)?)?")
-# Those of the inputs after the first.
+# The roles of an op's inputs after the first.
 _INPUT_ROLES = {
     "MatMul": ("weight",),
     **dict.fromkeys(["Conv", "ConvTranspose", "Gemm"], ("weight", "bias")),
@@ -31,8 +31,8 @@ _INPUT_ROLES = {
 
 
 @frozen
-class Group:
-    """The settings that some weights share. `lr` is the name of their learning rate in the state."""
+class ParamGroup:
+    """The optimizer settings that some weights share. `lr` is the name of their learning rate in the state."""
 
     optimizer: Optimizer
     lr: str = "optim.lr"
@@ -40,12 +40,12 @@ class Group:
 
 def select_params(
     graph: Graph, params: Params | None, optimizer: Optimizer
-) -> tuple[dict[Value, Group], dict[str, list[Value]]]:
-    """The group of each weight to train, and the weights that each value or glob stands for."""
-    default = Group(optimizer)
+) -> tuple[dict[Value, ParamGroup], dict[str, list[Value]]]:
+    """Returns the parameter group of each weight to train, and the weights that each value or glob selects."""
+    default = ParamGroup(optimizer)
     if params is None:
         return dict.fromkeys(graph.params.values(), default), {}
-    groups: dict[Value, Group] = {}
+    groups: dict[Value, ParamGroup] = {}
     chosen: dict[str, list[Value]] = {}
     for index, item in enumerate([params] if isinstance(params, Value | str | Mapping) else params):
         group = _group(item, optimizer, index) if isinstance(item, Mapping) else default
@@ -64,16 +64,16 @@ def select_params(
     return groups, chosen
 
 
-def _group(item: Mapping[str, Any], optimizer: Any, index: int) -> Group:
+def _group(item: Mapping[str, Any], optimizer: Any, index: int) -> ParamGroup:
     options = {name: value for name, value in item.items() if name != "params"}
     known = list(fields_dict(type(optimizer)))
     if "params" not in item or not set(options) <= set(known):
         raise BuildError(f"A group has the keys {list(item)}. Give it 'params', and any of {known}.")
-    return Group(evolve(optimizer, **options), f"optim.lr_{index}" if "lr" in options else "optim.lr")
+    return ParamGroup(evolve(optimizer, **options), f"optim.lr_{index}" if "lr" in options else "optim.lr")
 
 
 def select(graph: Graph, selection: Selection, among: Mapping[str, Value], what: str) -> dict[str, list[Value]]:
-    """The values that each item of `selection`, a value or a glob of names, stands for."""
+    """Maps each item of `selection`, a value or a glob of names, to the values that it selects."""
     chosen = {}
     for item in [selection] if isinstance(selection, Value | str) else selection:
         if isinstance(item, str):
@@ -89,7 +89,7 @@ def select(graph: Graph, selection: Selection, among: Mapping[str, Value], what:
 
 
 def _matches(graph: Graph, glob: str, among: Mapping[str, Value]) -> list[Value]:
-    """A glob that ends in ".bias" or ".weight" also matches the biases or weights that go by other names."""
+    """Matches a glob. One that ends in ".bias" or ".weight" also matches biases or weights with other names."""
     modules, _, role = glob.rpartition(".")
     uses = _imported_roles(graph) if role in ("weight", "bias") else {}
 
@@ -103,7 +103,7 @@ def _matches(graph: Graph, glob: str, among: Mapping[str, Value]) -> list[Value]
 
 
 def _imported_roles(graph: Graph) -> dict[Value, str]:
-    """The role of each imported param, by its use. Exporters rename the params that they fold."""
+    """Tells weights from biases by how an imported model uses them, since exporters rename what they fold."""
     return {
         value: role
         for node in Live(graph.metadata.outputs.values()).nodes
@@ -113,7 +113,7 @@ def _imported_roles(graph: Graph) -> dict[Value, str]:
 
 
 def assignments(graph: Graph, results: Sequence[Value], updates: Selection | None) -> dict[Value, Value]:
-    """Each state that a step with these `results` assigns, with its value after the step."""
+    """Maps each state that a step with these `results` assigns to its value after the step."""
     live = live_up_to_statistics(graph, results)
     read = {graph.assignments.state_of[value] for value in live.values if value in graph.assignments.state_of}
     updated = {state for update in updates_in(live) for state in update.states}

@@ -5,16 +5,16 @@ import pytest
 from builder import Trainer, losses, nn, optim
 from builder._ir.walk import Live
 from builder._runtime.folding import fold
-from builder._train.data.rows import Layout
-from builder._train.distributed.replicas import differing
-from builder._train.distributed.step import SharedStep
+from builder._train.data.rows import RowLayout
+from builder._train.distributed.replicas import rank_dependent
+from builder._train.distributed.step import DataParallelStep
 
-ROWS = Layout({"x": 0, "label": 0})
+ROWS = RowLayout({"x": 0, "label": 0})
 
 
 def differs(value):
     (value,) = fold(value._graph, [value], training=True).outputs
-    return value in differing(Live([value]))
+    return value in rank_dependent(Live([value]))
 
 
 def test_feeds_and_random_draws_differ(b):
@@ -49,20 +49,20 @@ def test_only_what_can_differ_is_sent(b):
     penalized, average = b.param("penalized", [1.0] * 7), b.state("average", [0.0] * 7)
     b.assign(average, average + (penalized - average) / 10)
     loss = losses.mse_loss(nn.Linear(3, bias=False)(x), x) + (penalized * penalized).sum()
-    shared = SharedStep(Trainer(loss, optim.Adam(), updates=[average])._step, ROWS)
-    assert [gradient.shape for gradient in shared.gradients] == [(3, 3)]
-    assert [(total.local.shape, total.how) for total in shared.totals] == [((), "mean")]
-    assert shared.early == []
-    assert not differing(Live(shared.results))
+    parallel = DataParallelStep(Trainer(loss, optim.Adam(), updates=[average])._step, ROWS)
+    assert [gradient.shape for gradient in parallel.gradients] == [(3, 3)]
+    assert [(total.local.shape, total.reduce_op) for total in parallel.totals] == [((), "mean")]
+    assert parallel.early == []
+    assert not rank_dependent(Live(parallel.results))
 
 
 def test_a_count_of_labels_is_joined_first_without_a_forward_pass(b):
     x, label = b.input("x", "float32", ["N", 3]), b.input("label", "int64", ["N"])
     loss = losses.cross_entropy(nn.Linear(2)(nn.BatchNorm()(x)), label)
-    shared = SharedStep(Trainer(loss, optim.SGD())._step, ROWS)
-    needed = Live(total.local for total in shared.early).leaves
+    parallel = DataParallelStep(Trainer(loss, optim.SGD())._step, ROWS)
+    needed = Live(total.local for total in parallel.early).leaves
     assert [leaf.name for leaf in needed if leaf._kind != "constant"] == ["label"]
-    assert shared.obstacle is None
+    assert parallel.obstacle is None
 
 
 def test_a_loss_that_cannot_be_joined_names_its_node(b):
@@ -76,4 +76,4 @@ def test_a_loss_that_cannot_be_joined_names_its_node(b):
         (errors.max(), "ReduceMax"),
         ((errors / errors.shape[0]).sum(), "ReduceSum"),
     ]:
-        assert SharedStep(Trainer(2 * part + errors.mean(), optim.SGD())._step, ROWS).obstacle.op == op
+        assert DataParallelStep(Trainer(2 * part + errors.mean(), optim.SGD())._step, ROWS).obstacle.op == op

@@ -1,4 +1,4 @@
-"""Follows the rows of the feeds through a graph, to where one row meets another."""
+"""Dependence analysis on the rows of a batch: where does one row of a value depend on other rows, or on their order?"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -8,34 +8,34 @@ from builder._ir.value import Value
 from builder._ir.walk import Live, reachable
 from builder._ops import traits
 from builder._train.data.axes import Axes, indexed_sizes, pooled_sizes
-from builder._train.data.parts import how_joined
+from builder._train.data.reductions import reduce_op_of
 from verify._exports import Size, Symbolic, is_float
 
 
-class Mixing:
-    """What becomes of the rows, if the feeds `cut` hold them along the axes named in `rows`.
+class RowDependence:
+    """Follows the rows through a graph, given that the feeds `cut` hold them along the axes named in `rows`.
 
-    A condition that depends on the batch does not count as mixing: it is meant to be decided for each batch.
+    A condition that depends on the batch does not count as mixing rows, since it is meant to be decided for each batch.
     """
 
     def __init__(self, live: Live, axes: Axes, rows: Collection[str], cut: Iterable[Value]) -> None:
         self._live, self._axes, self._rows = live, axes, set(rows)
         self.has_fixed_batch = False
-        self.by_rows = live.downstream(cut)
+        self.row_dependent = live.downstream(cut)
         self._edges = [(source, value) for source, value in live.dependencies() if _carries_data(source, value)]
 
     @classmethod
-    def along(cls, live: Live, axes: Mapping[str, int]) -> "Mixing":
-        """For rows that lie along these `axes` of the feeds."""
+    def along(cls, live: Live, axes: Mapping[str, int]) -> "RowDependence":
+        """Analyzes rows that lie along these `axes` of the feeds."""
         inputs = [leaf for leaf in live.leaves if leaf._kind == "input"]
         cut, named = [value for value in inputs if value.name in axes], Axes(live, inputs)
         sizes = [value._type.shape[axes[value.name]] for value in cut if value._type.shape]
-        mixing = cls(live, named, {axis for size in sizes for axis in named.of(size)}, cut)
-        mixing.has_fixed_batch = any(isinstance(size, int) for size in sizes)
-        return mixing
+        dependence = cls(live, named, {axis for size in sizes for axis in named.of(size)}, cut)
+        dependence.has_fixed_batch = any(isinstance(size, int) for size in sizes)
+        return dependence
 
-    def positions(self, value: Value) -> list[int]:
-        """The axes of `value` that are known to hold rows."""
+    def row_axes(self, value: Value) -> list[int]:
+        """Returns the axes of `value` that are known to hold rows."""
         return [axis for axis, size in enumerate(value._type.shape or ()) if self.counts_rows(size)]
 
     def counts_rows(self, size: object) -> bool:
@@ -44,15 +44,15 @@ class Mixing:
     def may_have_rows(self, value: Value) -> bool:
         shape = value._type.shape
         opaque = shape is None or any(map(self._axes.is_opaque, shape))
-        return bool(self.positions(value)) or (opaque and value in self.by_rows)
+        return bool(self.row_axes(value)) or (opaque and value in self.row_dependent)
 
     def is_other_size(self, value: Value) -> bool:
-        """Whether it is known to hold only sizes of axes that have no rows."""
+        """Whether the value is known to hold only sizes of axes that have no rows."""
         sizes = value._type.contents or (None,)
         return not any(size is None or self.counts_rows(size) or self._axes.is_opaque(size) for size in sizes)
 
     def is_row_count(self, value: Value) -> bool:
-        """Whether it is one size in proportion to the rows, which the batches' sizes therefore add up to."""
+        """Whether the value is one size in proportion to the rows, so that it adds up over the batches."""
         match value._type.contents:
             case (Symbolic() as size,):
                 factors = [[Symbolic((((symbol,), 1),)) for symbol in symbols] for symbols, _ in size.terms]
@@ -60,13 +60,13 @@ class Mixing:
                 return all(len(term) == 1 and self._axes.is_plain(term[0]) for term in counts)
         return False
 
-    def meeting(self, results: Sequence[Value]) -> Node | None:
-        """The first node on the way to `results` whose rows depend on each other, if there is one."""
+    def first_mixing_node(self, results: Sequence[Value]) -> Node | None:
+        """Returns the first node on the way to `results` whose rows depend on each other, if there is one."""
         mixed = self._mixed & self._needed_by(results)
-        return next((node for node in self._live.nodes if node.y in mixed and self.positions(node.y)), None)
+        return next((node for node in self._live.nodes if node.y in mixed and self.row_axes(node.y)), None)
 
-    def ordered(self, results: Sequence[Value]) -> Node | None:
-        """The first node that makes `results` depend on the order of the rows, if there is one."""
+    def first_order_dependent_node(self, results: Sequence[Value]) -> Node | None:
+        """Returns the first node that makes `results` depend on the order of the rows, if there is one."""
         needed, nodes = self._needed_by(results), self._live.nodes
         counted = [node.y for node in nodes if node.op == "Range" and self.may_have_rows(node.y)]
         found = [
@@ -78,7 +78,7 @@ class Mixing:
         # As in x[arange(N), label], these move with their rows, unless other indices are appended to them.
         own = reachable([*counted, *found], (edge for edge in self._edges if not self._appends_rows(edge[1]._node)))
         numbering = (edge for edge in self._edges if edge[1].dtype.kind == "i" and not _is_index(*edge))
-        numbers = reachable(filter(self.positions, counted), numbering)
+        numbers = reachable(filter(self.row_axes, counted), numbering)
         fed = reachable([leaf for leaf in self._live.leaves if leaf._kind == "input"], self._edges)
         for node in nodes:
             if needed.isdisjoint(node.outputs):
@@ -93,7 +93,7 @@ class Mixing:
         return None
 
     def _reads_positions(self, node: Node, numbers: set[Value], fed: set[Value]) -> bool:
-        """Whether it uses the `numbers` of the rows as data: in a sum, to look up a table, or to match a feed."""
+        """Whether the node uses the `numbers` of the rows as data: in a sum, to look up a table, or to match a feed."""
         if node.op in traits.INDEXING:
             return not self.may_have_rows(node.x)
         if node.op in traits.BROADCASTING and node.y.dtype.kind == "b":
@@ -101,7 +101,7 @@ class Mixing:
         return (node.op == "Cast" or node.op in traits.BROADCASTING) and is_float(node.y.dtype)
 
     def _groups_rows(self, node: Node) -> bool:
-        """Whether it is a Reshape that puts neighbouring rows together, as from [N, 2] to [N/2, 4]."""
+        """Whether the node is a Reshape that puts neighbouring rows together, as from [N, 2] to [N/2, 4]."""
         if node.op != "Reshape" or not any(self._axes.is_plain(size) for size in self._sizes(node.x)):
             return False
         return any(str(size).startswith("floor(") and self._axes.of(size) <= self._rows for size in self._sizes(node.y))
@@ -118,19 +118,19 @@ class Mixing:
     @cached_property
     def pairwise(self) -> Value | None:
         """The first value with an element for each pair of rows, if there is one."""
-        return next((y for node in self._live.nodes for y in node.outputs if len(self.positions(y)) > 1), None)
+        return next((y for node in self._live.nodes for y in node.outputs if len(self.row_axes(y)) > 1), None)
 
     def concatenates_along(self, value: Value) -> int | None:
-        """The axis along which the batches' values, one after another, make the one for all, if there is one."""
+        """Returns the axis along which the batches' values concatenate to the value for all rows, if there is one."""
         sizes = self._sizes(value)
         return (
-            self.positions(value)[0]
-            if len(sizes) == 1 and self._axes.is_plain(sizes[0]) and self.is_local(value)
+            self.row_axes(value)[0]
+            if len(sizes) == 1 and self._axes.is_plain(sizes[0]) and self.is_row_independent(value)
             else None
         )
 
-    def is_local(self, value: Value) -> bool:
-        """Whether each of its rows is the same, whichever other rows are in the batch and wherever it stands."""
+    def is_row_independent(self, value: Value) -> bool:
+        """Whether each row of the value is independent of the batch's other rows and of its own position."""
         return value not in self._mixed and value not in self._positional
 
     def drops_rows(self, node: Node) -> bool:
@@ -140,7 +140,7 @@ class Mixing:
     @cached_property
     def summaries(self) -> set[Value]:
         """The sums, means and extremes over the rows, and the values that are made from them."""
-        reduced = [node.y for node in self._live.nodes if how_joined(node) and self.drops_rows(node)]
+        reduced = [node.y for node in self._live.nodes if reduce_op_of(node) and self.drops_rows(node)]
         return reachable(reduced, self._edges)
 
     @cached_property
@@ -154,7 +154,7 @@ class Mixing:
         made = [
             node.y
             for node in self._live.nodes
-            if (node.op == "Range" and self.positions(node.y)) or (node.op == "NonZero" and self.may_have_rows(node.x))
+            if (node.op == "Range" and self.row_axes(node.y)) or (node.op == "NonZero" and self.may_have_rows(node.x))
         ]
         edges = [(x, y) for x, y in self._edges if not (y._node and _is_index(x, y) and self.may_have_rows(y._node.x))]
         return reachable(made, edges)
@@ -162,7 +162,7 @@ class Mixing:
     def _mixes(self, node: Node) -> bool:
         if node.frames or node.op in ("Shape", "Size") or _is_guard(node):
             return False
-        if len(self.positions(node.y)) > 1 or self.drops_rows(node) or self._groups_rows(node):
+        if len(self.row_axes(node.y)) > 1 or self.drops_rows(node) or self._groups_rows(node):
             return True
         if node.op in traits.BROADCASTING or node.op == "Cast":  # the number of rows as data, and not as a shape
             counted = any(self.counts_rows(size) for x in node.operands for size in x._type.contents or ())
@@ -172,9 +172,9 @@ class Mixing:
         return any(self._along_rows(node, [*indexed_sizes(node), *pooled_sizes(node)]))
 
     def _along_rows(self, node: Node, sizes: Iterable[Size]) -> Iterator[bool]:
-        """Where no axis is known to hold the rows, as after a mask has selected some, the first is taken to."""
+        """Tells for each size whether it counts rows. If their axis is unknown, as after a mask, it is the first."""
         for size in sizes:
-            lost = node.x in self.by_rows and not self.positions(node.x) and self._axes.is_opaque(size)
+            lost = node.x in self.row_dependent and not self.row_axes(node.x) and self._axes.is_opaque(size)
             yield self.counts_rows(size) or (lost and (node.x._type.shape or ())[:1] == (size,))
 
 
@@ -186,7 +186,7 @@ def _carries_data(source: Value, value: Value) -> bool:
 
 
 def _is_guard(node: Node) -> bool:
-    """Whether it only fails on bad data, and else gives a constant."""
+    """Whether the node is a run-time assertion: it fails on bad data, and else gives a constant."""
     return node.guards is not None and node.x._array is not None and node.x._array.size == 1
 
 

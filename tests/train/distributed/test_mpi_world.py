@@ -1,10 +1,10 @@
-"""The size of messages, the ranks' threads and the end of a job. The ranks' code is in mpi_group_programs.py."""
+"""The size of messages, the ranks' threads and the end of a job. The ranks' code is in mpi_world_programs.py."""
 
 import pytest
 from mpi_jobs import launch, needs_mpi
 
 pytestmark = [pytest.mark.slow, needs_mpi]
-PROGRAM = "mpi_group_programs.py"
+PROGRAM = "mpi_world_programs.py"
 
 
 def test_large_arrays_affinity_masks_and_handled_errors(tmp_path):

@@ -1,4 +1,4 @@
-"""What the ranks of test_mpi_group.py run. The argument names a function."""
+"""What the ranks of test_mpi_world.py run. The argument names a function."""
 
 import code
 import os
@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from builder import Builder, Trainer, optim
-from builder._train.distributed import group
+from builder._train.distributed import world
 
 WORLD = MPI.COMM_WORLD
 LIMIT = 1000
@@ -34,20 +34,20 @@ class Limited(MPI.Intracomm):
 
 
 def large_arrays_go_in_parts():
-    group._MOST_SENT, comm = LIMIT, Limited(WORLD)
+    world._MAX_MESSAGE, comm = LIMIT, Limited(WORLD)
     start, x = np.arange(777, dtype="float32").reshape(7, 111), np.arange(28, dtype="float32").reshape(4, 7)
     b = Builder()
     y = b.input("x", "float32", ["N", 7]) @ b.param("w", start + WORLD.rank)
     Trainer(y.sum(), optim.SGD(lr=1), comm=comm).step({"x": x})
     assert np.array_equal(b.get_weights()["w"], start - x.sum(0)[:, None])
     messages = [bytes(range(256)) * 9, b"short"]
-    assert group.group_of(comm).gather_bytes("a test", lambda: messages[WORLD.rank]) == messages
+    assert world.world_of(comm).all_gather_bytes("a test", lambda: messages[WORLD.rank]) == messages
 
 
 def threads_follow_the_affinity_mask():
     def threads(*masks, later=None):
         os.sched_getaffinity = lambda _: masks[WORLD.rank]
-        own = group.group_of(WORLD.Dup())
+        own = world.world_of(WORLD.Dup())
         os.sched_getaffinity = lambda _: later or masks[WORLD.rank]
         return WORLD.allgather(own.threads)
 
@@ -73,7 +73,7 @@ def all_that_passes():
 
 
 def a_rank_raises_while_another_waits_in_a_call_of_its_own():
-    group.group_of(WORLD)
+    world.world_of(WORLD)
     sys.excepthook = lambda *_: print("a hook of the user's")
     if WORLD.rank:
         raise ValueError

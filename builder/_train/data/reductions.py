@@ -13,8 +13,8 @@ from builder._ir.value import Value
 from builder._ops import traits
 from verify._exports import FLOAT32, Array, Symbolic, is_float, product
 
-How = Literal["sum", "mean", "max", "min"]
-_REDUCTIONS: dict[str, How] = {
+ReduceOp = Literal["sum", "mean", "max", "min"]
+_REDUCTIONS: dict[str, ReduceOp] = {
     "ReduceSum": "sum",
     "ReduceSumSquare": "sum",
     "ReduceL1": "sum",
@@ -26,14 +26,14 @@ _REDUCTIONS: dict[str, How] = {
 }
 
 
-def how_joined(node: Node) -> How | None:
-    """How the results for several batches give the one for all, if the node reduces over the rows."""
-    how = node.attr("reduction") if node.op in traits.LOSSES else _REDUCTIONS.get(node.op)
-    return None if how == "none" or (how == "mean" and not is_float(node.y.dtype)) else how
+def reduce_op_of(node: Node) -> ReduceOp | None:
+    """Says how to combine the node's results for several batches, supposing that it reduces over the rows."""
+    reduce_op = node.attr("reduction") if node.op in traits.LOSSES else _REDUCTIONS.get(node.op)
+    return None if reduce_op == "none" or (reduce_op == "mean" and not is_float(node.y.dtype)) else reduce_op
 
 
 def weight_of_mean(node: Node) -> Value | None:
-    """What a mean divides by, unless that is in proportion to the rows. It makes new nodes."""
+    """Builds the count that a mean divides by. Returns None if that count is in proportion to the rows."""
     graph = node.y._graph
     with graph.inside(node.frame), graph.unlisted(), graph.deriving(node.origin):
         if node.op in traits.LOSSES and not counts_every_label(node):
@@ -54,21 +54,21 @@ def counts_every_label(node: Node) -> bool:
 
 
 @frozen(eq=False)
-class Part:
+class Reduction:
     """A reduction over a batch. Its running total is a pair of a number or an array, and a weight."""
 
     value: Value
-    how: How | Literal["same"]  # the last is NaN if the batches differ
+    reduce_op: ReduceOp | Literal["same"]  # "same" gives NaN if the batches differ
     weight: Value | None = None  # of a mean, in place of the rows
 
     def add(self, total: Sequence[Any] | None, part: Any, weight: float) -> list[Any]:
-        if self.how == "mean":
+        if self.reduce_op == "mean":
             part = part * weight if weight else np.zeros_like(part)  # the mean of nothing is NaN
-        return [part, weight] if total is None else [_JOINS[self.how](total[0], part), total[1] + weight]
+        return [part, weight] if total is None else [_JOINS[self.reduce_op](total[0], part), total[1] + weight]
 
     def finish(self, total: Sequence[Any]) -> Array:
         with np.errstate(invalid="ignore", divide="ignore"):
-            return np.asarray(np.divide(*total) if self.how == "mean" else total[0])
+            return np.asarray(np.divide(*total) if self.reduce_op == "mean" else total[0])
 
 
 _JOINS: dict[str, Any] = {
