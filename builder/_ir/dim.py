@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, overload
 
 import numpy as np
 
@@ -16,18 +16,24 @@ if TYPE_CHECKING:
     from builder._ir.value import Value
 
 _Operator = Callable[[Any, Any], Any]
-_ToValue = Callable[["Dim", Any], "Value"]
+# A float32 Value. It is typed as the float that a fixed size gives, since a type checker cannot tell the two apart.
+_Float: TypeAlias = float | Any
+_FloatOperator = Callable[["Dim", Any], _Float]
 
 
 class _Arithmetic(Protocol):
-    """The type of a bound operator of Dim. Ints give another size, and a float gives a float32 value."""
+    """The type of a bound operator of Dim."""
 
     @overload
     def __call__(self, other: int | Dim | np.integer[Any], /) -> int | Dim: ...
     @overload
-    def __call__(self, other: float | np.floating[Any], /) -> Value: ...
+    def __call__(self, other: float | np.floating[Any], /) -> _Float: ...
 
 
+@overload
+def _arithmetic(on_values: _Operator, on_sizes: _Operator) -> tuple[_Arithmetic, _Arithmetic]: ...
+@overload
+def _arithmetic(on_values: _Operator, on_sizes: None) -> tuple[_FloatOperator, _FloatOperator]: ...
 def _arithmetic(on_values: _Operator, on_sizes: _Operator | None) -> tuple[Any, Any]:
     """Makes an operator of Dim and its reflected form. Without `on_sizes`, the result is always a float32 value."""
 
@@ -51,15 +57,7 @@ def _arithmetic(on_values: _Operator, on_sizes: _Operator | None) -> tuple[Any, 
     return methods
 
 
-def _integer_arithmetic(on_values: _Operator, on_sizes: _Operator | None = None) -> tuple[_Arithmetic, _Arithmetic]:
-    return _arithmetic(on_values, on_sizes or on_values)
-
-
-def _float_arithmetic(on_values: _Operator) -> tuple[_ToValue, _ToValue]:
-    return _arithmetic(on_values, None)
-
-
-def _comparison(compare: _Operator) -> _ToValue:
+def _comparison(compare: _Operator) -> Callable[[Dim, Any], Value]:
     def apply(dim: Dim, other: Any) -> Any:
         """Compares the size at run time, and gives a boolean value."""
         with dim._source._graph.journal:
@@ -171,13 +169,13 @@ class Dim:
         type_ = Type(INT64, (), (self._size,))
         return value if value._type == type_ else value._graph.assume(value, type_)
 
-    __add__, __radd__ = _integer_arithmetic(operator.add)
-    __sub__, __rsub__ = _integer_arithmetic(operator.sub)
-    __mul__, __rmul__ = _integer_arithmetic(operator.mul)
-    __floordiv__, __rfloordiv__ = _integer_arithmetic(operator.floordiv)
-    __mod__, __rmod__ = _integer_arithmetic(operator.mod, lambda a, b: a - a // b * b)
-    __truediv__, __rtruediv__ = _float_arithmetic(operator.truediv)
-    __pow__, __rpow__ = _float_arithmetic(operator.pow)
+    __add__, __radd__ = _arithmetic(operator.add, operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub, operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul, operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(operator.mod, lambda a, b: a - a // b * b)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv, None)
+    __pow__, __rpow__ = _arithmetic(operator.pow, None)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)  # type: ignore[assignment]

@@ -175,9 +175,11 @@ class Value:
             "`with b.if_(condition) as cond:`, choose per element with b.where, and write and, or, not as &, |, ~."
         )
 
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        """Raises TypeError. Get the elements with `b.run`."""
-        raise TypeError(f"{self._name!r} has no elements until the graph runs. Get them with b.run(value, feeds).")
+    if not TYPE_CHECKING:  # or a type checker would take a value for an array, and `array * value` for NumPy's
+
+        def __array__(self, *_: object, **__: object) -> NoReturn:
+            """Raises TypeError. Get the elements with `b.run`."""
+            raise TypeError(f"{self._name!r} has no elements until the graph runs. Get them with b.run(value, feeds).")
 
     __hash__ = object.__hash__
 
