@@ -1,5 +1,6 @@
 """Empty inputs on which onnxruntime's own kernels end or hang the process, which is therefore another one."""
 
+import os
 import subprocess
 import sys
 
@@ -54,7 +55,8 @@ def run_empty_inputs():
 
 @pytest.mark.slow
 def test_each_gives_a_result_or_an_error():
-    done = subprocess.run([sys.executable, __file__], capture_output=True, text=True, timeout=300, check=False)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}  # so that the script finds `helpers`
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
