@@ -12,6 +12,7 @@ from builder.testing import check_gradients, conditional_graphs
 FEW = settings(max_examples=settings().max_examples // 4)
 
 
+@pytest.mark.slow
 @given(st.sampled_from([21, 13, 18]).flatmap(lambda opset: conditional_graphs(opset=opset)))
 def test_values_and_two_derivatives(case):
     b, xs, feeds = case.builder, case.xs, case.feeds

@@ -67,6 +67,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trips", "symbolic"), [(3, False), (3, True), (0, True)])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_first_and_second_derivatives(b, name, trips, symbolic):

@@ -13,6 +13,7 @@ from builder.testing import conditional_graphs
 OPSETS = st.sampled_from([11, 12, 13, 17, 18, 21, 26])
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2, phases=[Phase.generate])
 @given(OPSETS.flatmap(lambda opset: conditional_graphs(opset=opset, dtype="float32")), OPSETS, OPSETS)
 def test_drawn_conditionals_and_their_gradients(case, first, second):
@@ -42,6 +43,7 @@ def digits_trainer():
     return Trainer(losses.cross_entropy(cond.result(), label), optim.AdamW(lr=1e-2))
 
 
+@pytest.mark.slow
 def test_the_digits_step_gives_the_same_losses_at_every_opset():
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     images = (digits.images / 16).astype(np.float32)[:, None]

@@ -91,6 +91,7 @@ def test_an_output_takes_only_products_of_its_receptive_field(window, size):
         assert abs(tiling.inputs).sum(2).max() <= 1
 
 
+@pytest.mark.slow
 @given(
     seeds,
     st.sampled_from([0, 0.7]),
@@ -127,6 +128,7 @@ def test_a_constant_background_as_in_pytorch(b, background, kernel):
         assert_near(gradients[name], tensor.grad.numpy(), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [-9999, 1e20, 9.97e36, LOWEST])
 @pytest.mark.parametrize("kernel", [2, 3, 7])
 @pytest.mark.parametrize("columns", [2, 3])
@@ -160,6 +162,7 @@ def test_ties_that_a_bias_makes_in_a_max_pool(b, scale):
     check_step(b, h.relu().max_pool([2, 2], strides=[2, 2]), {})
 
 
+@pytest.mark.slow
 @given(seeds, st.integers(1, 4), st.integers(1, 4), st.sampled_from([0, -1e30, -np.inf]), st.booleans())
 def test_ties_and_masks_in_a_max_pool(seed, down, across, hidden, relu):
     rng, b = np.random.default_rng(seed), Builder()

@@ -50,6 +50,7 @@ def test_every_tiling_is_the_correlation(window, size):
         assert_allclose(np.einsum("opt,pt->o", tiling.outputs, products), expected, atol=1e-12)
 
 
+@pytest.mark.slow
 @given(windows, windows, st.integers(1, 10), st.integers(1, 10), st.booleans(), st.booleans(), st.data())
 def test_drawn_convolutions(down, across, height, width, first_layer, symbolic, data):
     assume(down.count(height) > 0 and across.count(width) > 0)

@@ -176,6 +176,7 @@ def test_pinning_a_step_gives_every_size(b):
     assert pinned.peak_bytes == pytest.approx(static.peak_bytes, rel=0.5)
 
 
+@pytest.mark.slow
 @settings(max_examples=15, phases=[Phase.generate])
 @given(conditional_graphs())
 def test_the_gradients_of_a_graph_with_known_sizes_have_totals_too(case):

@@ -124,6 +124,7 @@ def test_the_collector_is_left_as_it_was(b, enabled):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_building_and_exporting_import_nothing_for_training():
     program = """
 import sys, builder

@@ -81,12 +81,14 @@ def check_index(shape, key, symbolic):
     assert symbolic or value.shape == array[key].shape
 
 
+@pytest.mark.slow
 @settings(max_examples=5 * settings().max_examples)
 @given(data=st.data(), shape=npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4), symbolic=st.booleans())
 def test_basic_indexing(data, shape, symbolic):
     check_index(shape, data.draw(npst.basic_indices(shape, allow_newaxis=True)), symbolic)
 
 
+@pytest.mark.slow
 @settings(max_examples=5 * settings().max_examples)
 @given(data=st.data(), rank=st.integers(1, 4), symbolic=st.booleans())
 def test_mixed_indexing(data, rank, symbolic):

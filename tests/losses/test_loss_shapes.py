@@ -30,6 +30,7 @@ def test_a_weight_along_the_wrong_axis_is_refused(b, name, logits, weights):
         bce(b.input("z", "float32", logits), 1, **{name: b.input("w", "float32", weights)})
 
 
+@pytest.mark.slow
 @WEIGHTS
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize(

@@ -138,6 +138,7 @@ def test_dropout_redraws_and_its_gradient_follows(b):
     assert 400 < np.sum(masks[0] != masks[1]) < 600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [0.1, 0.5])
 def test_dropout_masks_are_independent(b, p):
     """Across positions, steps, call sites and trainers."""

@@ -17,7 +17,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::verify.PortabilityWarning")
 THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
 MANY_ATTRIBUTES = {"Attention": 12, "Einsum": 12, "DFT": 8, "ScatterElements": 8, "ScatterND": 6, "LogCumSumExp": 2}
 RUNNABLE = [op for op in DRAWS if op != "SwiGLU"]  # onnxruntime cannot load the Swish in its function body
-SEEDS = [(op, seed) for op in RUNNABLE for seed in range(60 if THOROUGH else MANY_ATTRIBUTES.get(op, 4))]
+SEEDS = [
+    pytest.param(op, seed, marks=() if seed == 1 else pytest.mark.slow)  # one case of each op is enough for a quick run
+    for op in RUNNABLE
+    for seed in range(60 if THOROUGH else MANY_ATTRIBUTES.get(op, 4))
+]
 
 
 def build(case, shapes):
@@ -64,6 +68,7 @@ def test_gradients_match_finite_differences(op, seed):
     check_gradients(DRAWS[op](seed), "symbolic" if seed % 2 else "fixed", order=2 if THOROUGH or seed % 4 == 0 else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "op",
     [
@@ -91,6 +96,7 @@ def test_swiglu(seed):
     assert_allclose(list(run_model(model, case.feeds).values()), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "opsets"), [("Attention", [23, 24, 25]), ("DFT", [17, 20]), ("TopK", [9, 10, 11]), ("OneHot", [9, 11])]
 )

@@ -201,6 +201,7 @@ def scattered_product(op, x):
     return op.ScatterElements(x[:1], [0, 0, 0], x[1:], reduction="mul").sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("product", [lambda op, x: x.prod(), lambda op, x: op.CumProd(x, 0)[-1], scattered_product])
 @pytest.mark.parametrize("at", [[2, 3, 5, 7], [0, 3, 5, 7], [0, 0, 5, 7], [2, 0, 0, 7], [0, 0, 0, 7], [0, 0, 0, 0]])
 def test_derivatives_of_a_product_at_zeros_are_right_or_not_finite(product, at):

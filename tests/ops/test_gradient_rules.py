@@ -178,7 +178,7 @@ def build(name, symbolic):
     return b, make(b, *xs), xs, feeds, exports
 
 
-@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("symbolic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fixed", "symbolic"])
 @pytest.mark.parametrize("name", CASES)
 def test_rule_matches_finite_differences(name, symbolic):
     b, y, xs, feeds, exports = build(name, symbolic)

@@ -10,6 +10,7 @@ from builder.testing import check_gradients
 from verify.strategies import valid_nodes
 
 
+@pytest.mark.slow
 @given(valid_nodes(["Conv", "ConvTranspose"], opset=[11, 21]), st.booleans())
 def test_a_product_for_each_tap_matches_finite_differences(case, symbolic):
     assume(not (case.attrs.get("auto_pad", "").startswith("SAME") and "output_shape" in case.attrs))  # may be refused

@@ -31,6 +31,7 @@ def causal(queries, keys, past=0):
     return np.where(np.arange(keys) <= past + np.arange(queries)[:, None], 0, -INF)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [23, 24, 25])
 @pytest.mark.parametrize("is_causal", [0, 1])
 @pytest.mark.parametrize("hidden", [False, -INF, np.finfo("float32").min])

@@ -102,6 +102,7 @@ def recurrent_nodes(draw):
     return model_of(op, feeds, attrs, draw(st.sampled_from([7, 13, 14, 21, 22])), draw(st.booleans())), feeds, of
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(recurrent_nodes())
 def test_recurrent_gradients(case):

@@ -37,6 +37,7 @@ def check_transpose(case, symbolic=False, fed_settings=False, opset=None):
         assert np.vdot(found.astype(float), direction) == pytest.approx(slope, rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", LINEAR)
 @examples(0.2)
 @given(data=st.data(), symbolic=st.booleans(), fed_settings=st.booleans())
@@ -44,12 +45,14 @@ def test_linear_ops(op, data, symbolic, fed_settings):
     check_transpose(data.draw(CASES[op]), symbolic, fed_settings)
 
 
+@pytest.mark.slow
 @examples(1)
 @given(case=CASES["Resize"], symbolic=st.booleans(), fed_settings=st.booleans())
 def test_more_resizes_at_their_own_opset(case, symbolic, fed_settings):
     check_transpose(case, symbolic, fed_settings, case.opset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [*OTHERS, "CausalConvWithState"])
 @examples(0.15)
 @given(data=st.data(), symbolic=st.booleans(), fed_settings=st.booleans())
@@ -103,6 +106,7 @@ def test_nearest_resize_by_two_has_gradient_four(b):
     assert_array_equal(b.run(gradient, {"x": floats(1, 1, 2, 2)}), np.full((1, 1, 2, 2), 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(
     "attrs", [{"mode": "nearest"}, {"mode": "cubic"}, {"mode": "linear", "antialias": 1}], ids=lambda a: a["mode"]

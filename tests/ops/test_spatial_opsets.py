@@ -48,6 +48,7 @@ def test_these_always_convert(op, data, symbolic, fed_settings):
     check_export(data.draw(CASES[op]), data.draw(st.sampled_from(ALWAYS[op])), symbolic, fed_settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", WHERE_EXACT)
 @settings(max_examples=settings().max_examples // 2)
 @given(data=st.data(), symbolic=st.booleans(), fed_settings=st.booleans())

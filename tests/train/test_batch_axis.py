@@ -121,6 +121,7 @@ def one_sequence(b, h):
     return nn.GRU(3, batch_first=True)(h[None])[0][0], {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mix",
     [

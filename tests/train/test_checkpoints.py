@@ -32,6 +32,7 @@ def everything(b, trainer):
     return b.get_weights() | trainer.state()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "options"),
     [(DATA, {"batch_size": 12, "validation": batch(0)}), ([batch(index) for index in range(4)], {})],
@@ -87,6 +88,7 @@ def test_a_run_that_ran_out_of_patience_stays_stopped(b, path):
     assert trainer.state()["optim.step"] == 3
 
 
+@pytest.mark.slow
 def test_ctrl_c_anywhere_in_fit_leaves_a_run_that_resumes_exactly(b, path):
     x, w = b.input("x", "float32", ["N"]), b.param("w", 0.0)
     trainer = Trainer(((w - x) ** 2).mean(), optim.SGD(lr=0.1, momentum=0.5))

@@ -31,6 +31,7 @@ def steps_in(arrays):
     return -number
 
 
+@pytest.mark.slow
 def test_other_threads_read_whole_steps(tmp_path):
     (b, trainer), (_, other), done = counting(), counting(), threading.Event()
 

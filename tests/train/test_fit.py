@@ -177,6 +177,7 @@ def test_a_log_file_gets_a_line_now_and_then(b, monkeypatch, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_bytecode_leaves_a_whole_number_of_steps(b):
     w, seen = b.param("w", 0.0), b.state("seen", 0)
     b.assign(seen, seen + 1)

@@ -22,6 +22,7 @@ def check_against_step_model(trainer, batches):
         assert_allclose(array, state[name], rtol=1e-4, atol=1e-6, strict=True, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(0, 1), (8, 16), (2**15, 2**20)], ids=["cut", "mixed", "shared"])
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip_norm": 0.5}])
 def test_blocks_and_idle_weights_change_no_number(monkeypatch, sizes, options):

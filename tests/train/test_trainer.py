@@ -86,6 +86,7 @@ def test_the_step_is_one_standard_graph(opset):
     assert 0 < state["optim.low.weight.step"] < state["optim.step"] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [13, 21])
 def test_groups_schedules_clipping_and_accumulation_travel_with_the_step(opset):
     schedule = optim.Warmup(2, then=lambda step: optim.Cosine(3)(step) * optim.StepDecay(1, gamma=0.9)(step))

@@ -80,6 +80,7 @@ def test_mutated_fields(random, count, opset):
         assert_calm(verify.check(model, opset=opset))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["m.onnx", "m.onnxtxt", "m.textproto", "m.json"])
 @given(random=st.randoms(use_true_random=True))
 def test_mutated_bytes(tmp_path_factory, name, random):

@@ -163,6 +163,7 @@ def extend(c, random, scalars):
     scalars.append(c.length(made, min(len(c.types[made].shape) - 1, 1)))
 
 
+@pytest.mark.slow
 @settings(max_examples=3 * settings.default.max_examples)
 @given(st.randoms(use_true_random=True))
 def test_what_is_inferred_from_arithmetic_on_sizes_is_true(random):

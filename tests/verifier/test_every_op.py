@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from helpers import assert_shape_fits
 
 import verify
@@ -50,6 +51,7 @@ def emit(test, mode):
         assert_shape_fits(value, as_array(expected))
 
 
+@pytest.mark.slow
 def test_onnx_node_tests_are_accepted_with_their_shapes():
     failures, ops = {}, set()
     for test in node_tests():
@@ -66,6 +68,7 @@ def test_onnx_node_tests_are_accepted_with_their_shapes():
     assert len(ops) > 180
 
 
+@pytest.mark.slow
 def test_no_model_of_onnxs_backend_tests_has_an_error():
     models = {test.name: test.model for test in generated_tests()}
     models |= {str(path): path for path in (Path(onnx.__file__).parent / "backend/test/data").rglob("*.onnx")}

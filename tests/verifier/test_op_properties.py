@@ -74,6 +74,7 @@ def check_node(random, op):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", MAKERS)
 def test_a_node_with_no_finding_runs_with_our_shapes(op):
     ran = []

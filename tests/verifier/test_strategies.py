@@ -21,6 +21,7 @@ def test_ops_and_opsets_are_those_asked_for(case):
     assert (case.op in ("Pad", "MaxPool"), case.opset in (2, 19), case.rule) == (True, True, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", BREAKERS)
 def test_each_rule_is_broken_on_request(rule):
     @settings(max_examples=settings().max_examples // 8)

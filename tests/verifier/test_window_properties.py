@@ -91,6 +91,7 @@ def size_at(dim, case):
     return eval(str(dim), {"floor": np.floor, **sizes})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 @given(data=st.data())
 def test_a_valid_node_has_no_finding_and_runs_with_our_shapes(op, data):
@@ -107,6 +108,7 @@ def test_a_valid_node_has_no_finding_and_runs_with_our_shapes(op, data):
         assert_runs_with_our_shapes(case, outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 @given(data=st.data())
 def test_a_nudged_node_has_a_finding_or_runs_with_our_shapes(op, data):
@@ -145,6 +147,7 @@ def check_two_derivatives(b, y, feeds, opset):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 @examples(0.5)
 @given(data=st.data(), symbolic=st.booleans())
@@ -154,6 +157,7 @@ def test_gradients_match_finite_differences(op, data, symbolic):
     check_two_derivatives(b, y, case.feeds, case.opset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 @given(data=st.data(), symbolic=st.booleans())
 def test_a_risky_node_has_the_right_gradient_or_fails_loudly(op, data, symbolic):

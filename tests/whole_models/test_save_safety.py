@@ -63,6 +63,7 @@ def at_sync(monkeypatch, index, action):
     monkeypatch.setattr(os, "fsync", lambda _: next(calls) == index and action())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [os.rename, shutil.copy, os.link])
 @pytest.mark.parametrize(
     ("path", "kept", "form"), [("m.onnx", "old.onnx", None), ("m.onnx", ".bak", None), ("é.json", "old", "json")]

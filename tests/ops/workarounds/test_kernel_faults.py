@@ -60,6 +60,7 @@ def test_an_imported_sigmoid_is_exported_as_it_came_and_run_accurately():
     assert_allclose(b.run(b.outputs["y"], {"x": [-20]}), np.exp(-20), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["max", "min", "argmax", "argmin"])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("axis", [None, 0, 1])
@@ -84,6 +85,7 @@ def test_long_float32_sums_do_not_drift(b):
     assert_allclose(b.run(x.ravel().sum(), {"x": data}), data.sum(dtype="float64"), rtol=1e-6)
 
 
+@pytest.mark.slow
 @given(arrays("int64", (3, 4)), st.sampled_from([None, 0, 1]), st.sampled_from([7, 21]))
 def test_int64_sums_are_exact(data, axis, opset):
     b = Builder()

@@ -58,6 +58,7 @@ def assert_gives(b, y, feeds, expected):
         check_gradients(y, b.inputs.values(), feeds, samples=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
 def test_pools(op):
     chance = random.Random(0)
@@ -87,6 +88,7 @@ def test_the_indices_of_a_max_pool_do_not_count_its_pads(b, storage_order, dtype
     assert_allclose((x.swapaxes(2, 3) if storage_order else x).ravel()[indices], y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["Conv", "ConvInteger"])
 def test_convolutions(op):
     chance, rng = random.Random(1), np.random.default_rng(0)
@@ -99,6 +101,7 @@ def test_convolutions(op):
         assert_gives(b, b.emit(op, inputs, attrs | {"kernel_shape": None})[0], {"x": x, "w": w}, expected)
 
 
+@pytest.mark.slow
 def test_transposed_convolutions():
     chance = random.Random(2)
     for _ in range(DRAWS):
