@@ -40,7 +40,9 @@ class DataParallelStep:
         self.obstacle = totals.obstacle(step.loss)
         self.obstacles = {name: totals.obstacle(value) for name, value in step.metrics.items() if value.shape == ()}
         loss = totals.joint(step.loss)
-        updated = step.update.apply(self._joint_grads(step, totals, loss))
+        grads = self._joint_grads(step, totals, loss)
+        with graph.marking("update"):
+            updated = step.update.apply(grads)
         self.local_metrics = {
             n: v for n, v in step.metrics.items() if v in totals.rank_dependent and not has_fixed_shape(v)
         }
