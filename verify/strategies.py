@@ -1,4 +1,4 @@
-"""Hypothesis strategies for convolutions, pools and Pad. They need `pip install onnxwright[testing]`."""
+"""Hypothesis strategies for convolutions, pools and Pad. They need `pip install hypothesis`."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -53,7 +53,7 @@ def draw(subject: Inspectable, by: Literal["op", "layer"] = "op") -> Digraph:
     try:
         from graphviz import Digraph
     except ImportError as error:
-        raise ImportError('Drawings need graphviz: pip install "onnxwright[plot]"') from error
+        raise ImportError("Drawings need graphviz: pip install graphviz") from error
     drawing = Digraph(
         "model",
         graph_attr=_FONT | {"ranksep": "0.3", "nodesep": "0.25", "labeljust": "l", "newrank": "true"},

@@ -103,7 +103,7 @@ class Trainer:
         if threads is not None:
             check_count("threads", threads, least=1)
         providers = check_providers(providers)
-        self._config = UpdateConfig(optimizer, schedule, clip_norm, accumulate)
+        config = UpdateConfig(optimizer, schedule, clip_norm, accumulate)
         self._world = world = world_of(comm)
         self._load = partial(Session, threads=threads or world.threads, providers=providers)
         self._metrics, self._rows = named, rows
@@ -113,7 +113,7 @@ class Trainer:
         if layout and isinstance(world, MpiWorld):
             check_rows_are_independent(list(self._scalars.values.values()), layout)
         metrics = named | self._scalars.extras
-        self._step = StepGraph(graph, loss, self._config, params, metrics, updates, is_cpu(providers))
+        self._step = StepGraph(graph, loss, config, params, metrics, updates, is_cpu(providers))
         self._state = State(graph, self._step.initial())
         self._profile = partial(profile, threads=threads or world.threads, providers=providers)
         self._runner = (

@@ -132,7 +132,7 @@ def test_patience_stops_a_run_whose_validation_loss_has_turned(b):
     assert history["val_loss"] == [4, 0, 1, 2.25]  # w is 4, 6, 7 and 7.5
 
 
-def test_callbacks_see_the_figures_and_can_stop_the_run(b):
+def test_callbacks_see_the_metrics_and_can_stop_the_run(b):
     trainer, calls = recorder(b)[0], []
     options = {"epochs": 9, "batch_size": 1, "shuffle": False}
     history = trainer.fit(

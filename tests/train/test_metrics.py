@@ -1,4 +1,4 @@
-"""The figures of `evaluate` and `fit` are those of all the data, however it is cut."""
+"""The metrics of `evaluate` and `fit` are those of all the data, however it is cut."""
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def in_a_branch(b, z):
 
 
 def joinable(b, z, y):
-    """Each figure, with its value."""
+    """Each metric, with its value."""
     weight, predicted = b.constant(CLASS_WEIGHTS), z.argmax(1) == 0
     return {
         "ignored": (losses.cross_entropy(z, y), SURPRISES.mean()),
@@ -69,9 +69,9 @@ def others(b, z, y):
     }
 
 
-def trainer_of(z, figures):
-    metrics = {name: value for name, (value, _) in figures.items()}
-    expected = {"loss": Z.mean()} | {name: number for name, (_, number) in figures.items()}
+def trainer_of(z, cases):
+    metrics = {name: value for name, (value, _) in cases.items()}
+    expected = {"loss": Z.mean()} | {name: number for name, (_, number) in cases.items()}
     return Trainer(z.mean(), optim.SGD(0.0), metrics=metrics), pytest.approx(expected, rel=1e-6)
 
 
@@ -90,12 +90,12 @@ def test_evaluate_does_not_depend_on_the_batches(b, make):
     assert trainer.evaluate(iter(cut(4))) == expected
 
 
-def test_an_epoch_has_the_figures_of_all_its_rows(b):
+def test_an_epoch_has_the_metrics_of_all_its_rows(b):
     z, y = inputs(b)
-    trainer, expected = trainer_of(z, figures := joinable(b, z, y))
+    trainer, expected = trainer_of(z, cases := joinable(b, z, y))
     for history in (trainer.fit(DATA, 1, 4), trainer.fit(DATA, 1, 4, shuffle=False), trainer.fit(cut(4))):
         assert {name: values[0] for name, values in history.items()} == expected
-    assert list(trainer.metrics) == list(figures)
+    assert list(trainer.metrics) == list(cases)
 
 
 def test_an_epoch_averages_what_cannot_be_joined(b):

@@ -123,7 +123,7 @@ class Inference:
         if isinstance(
             data, IterableSource
         ):  # its batches may differ in any feed, and may be made to be compared within
-            leaves = Live(plan.rest.outputs).leaves
+            leaves = Live(plan.epilogue.outputs).leaves
             if plan.dependence.pairwise is not None or any(leaf.name in self._graph.inputs for leaf in leaves):
                 return None
         return None if plan.dependence.has_fixed_batch else plan
@@ -150,7 +150,9 @@ class Inference:
         joint |= {value: _concatenate(value.name, pieces.pop(value), axis) for value, axis in plan.rows.items()}
         if all(value in joint for value in self._outputs):
             return [joint[value] for value in self._outputs]
-        return self._run(plan.rest.outputs, data.whole if isinstance(data, ArraySource) else {}, plan.rest.feeds(joint))
+        return self._run(
+            plan.epilogue.outputs, data.whole if isinstance(data, ArraySource) else {}, plan.epilogue.feeds(joint)
+        )
 
     def _run_batches(
         self, values: Sequence[Value], data: ArraySource | IterableSource, world: World

@@ -17,7 +17,7 @@ from builder._ir.walk import Live
 from builder._runtime.session import Session
 from builder._train.data.dependence import RowDependence
 from builder._train.data.reductions import Reduction, reduce_op_of, weight_of_mean
-from builder._train.loop.rest import Rest
+from builder._train.loop.epilogue import Epilogue
 from builder._train.step.compiler import Load
 from verify._exports import Symbolic, is_float
 
@@ -38,24 +38,24 @@ class ScalarMetrics:
         self.weights = {node.y: weight_of_mean(node) for node in means if reduce_op_of(node) == "mean"}
         self.names = {value: name for name, value in values.items()}
         needed = [value for value in (*self.all, *self.weights.values()) if value is not None]
-        self.extras = {f"<figure {index}>": value for index, value in enumerate(needed) if value not in self.names}
+        self.extras = {f"<total {index}>": value for index, value in enumerate(needed) if value not in self.names}
         self.names |= {value: name for name, value in self.extras.items()}
 
     def apply(self, joint: Mapping[Value, Any]) -> dict[str, float]:
         """Computes the metrics from a number for each of the reductions."""
         found = dict(joint)
         if functions := [value for value in self.values.values() if value not in joint]:
-            rest, session = self._rest
-            feeds = rest.feeds({x: np.reshape(total, x.shape) for x, total in joint.items()})
+            epilogue, session = self._epilogue
+            feeds = epilogue.feeds({x: np.reshape(total, x.shape) for x, total in joint.items()})
             results = session.run({value.name: feeds[value.name] for value in session.inputs})
             found |= zip(functions, results, strict=True)
         return {name: float(np.asarray(found[value]).item()) for name, value in self.values.items()}
 
     @cached_property
-    def _rest(self) -> tuple[Rest, Session]:
+    def _epilogue(self) -> tuple[Epilogue, Session]:
         functions = [value for value in self.values.values() if value not in self.all]
-        rest = Rest(functions[0]._graph, functions, self.all)
-        return rest, self._load(rest.graph, rest.outputs, threads=1, providers=None)
+        epilogue = Epilogue(functions[0]._graph, functions, self.all)
+        return epilogue, self._load(epilogue.graph, epilogue.outputs, threads=1, providers=None)
 
     def _reductions_in(self, metric: Value) -> list[Value]:
         found, seen, pending = [], set(), [metric]
@@ -100,9 +100,8 @@ class MetricAccumulator:
                 added.append([0.0, 0.0])
             else:
                 weight = rows if reduction.weight is None else _number(results[names[reduction.weight]])
-                total = reduction.add(
-                    totals[index] if totals else None, _number(results[names[reduction.value]]), weight
-                )
+                number = _number(results[names[reduction.value]])
+                total = reduction.add(totals[index] if totals else None, number, weight)
                 added.append([float(total[0]), total[1]])
         return added
 
@@ -141,11 +140,7 @@ class MetricAccumulator:
         while node and reduce_op and not self._fixed and node.op != "MatMul" and core.fixed_shape(node.x) is not None:
             outer, node = node, node.x._node
             reduce_op = reduce_op if node and node.op == outer.op == f"Reduce{reduce_op.title()}" else None
-        if (
-            node is None
-            or reduce_op is None
-            or (reduce_op == "sum" and is_float(value.dtype) and node.x in self._scaled)
-        ):
+        if not (node and reduce_op) or (reduce_op == "sum" and is_float(value.dtype) and node.x in self._scaled):
             return None
         return Reduction(value, reduce_op, self._metrics.weights.get(value) if node.y is value else None)
 

@@ -7,13 +7,13 @@ from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._train.data.dependence import RowDependence
 from builder._train.data.reductions import Reduction, reduce_op_of, weight_of_mean
-from builder._train.loop.rest import Rest
+from builder._train.loop.epilogue import Epilogue
 
 
 class InferencePlan:
     """Splits `outputs` into `reductions`, joined over the batches, and `rows`, concatenated along their axes.
 
-    The graph `rest` computes `outputs` once from those. It takes all other nodes, which may be the whole model.
+    The `epilogue` computes `outputs` once from those. It takes all other nodes, which may be the whole model.
     """
 
     def __init__(self, outputs: Sequence[Value], axes: Mapping[str, int]) -> None:
@@ -41,7 +41,7 @@ class InferencePlan:
             else:
                 pending += sources.get(value, ())
         self.weights = [reduction.weight for reduction in self.reductions if reduction.weight is not None]
-        self.rest = Rest(graph, outputs, [*(reduction.value for reduction in self.reductions), *self.rows])
+        self.epilogue = Epilogue(graph, outputs, [*(reduction.value for reduction in self.reductions), *self.rows])
 
     def _reduction(self, value: Value) -> Reduction | None:
         node, dependence = value._node, self.dependence

@@ -1,4 +1,4 @@
-"""Which values are the same on all ranks, and what a shared step sends because of that."""
+"""Which values are the same on all ranks, and what a data-parallel step sends because of that."""
 
 import pytest
 

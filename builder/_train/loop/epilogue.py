@@ -1,4 +1,4 @@
-"""The rest of a computation, which runs once on the values that were joined over all batches."""
+"""The epilogue of a computation: the part that runs once, on values that were joined over all batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -15,7 +15,7 @@ from verify._exports import Array, DType, Type, at_least_float32, is_float
 _ARITHMETIC = traits.BROADCASTING | {"Cast", "Identity", "Neg", "Abs", "Sqrt", "Log", "Exp", "Reciprocal"}
 
 
-class Rest:
+class Epilogue:
     """A graph that computes `outputs` from the values `given`, each of which becomes an input.
 
     Arithmetic on 16-bit scalars is done in float32, since a sum over all the data soon passes 65,504.
