@@ -65,7 +65,8 @@ class Trainer:
             `fit`, `evaluate` and `predict`.
 
     Raises:
-        BuildError: The loss is not one float, no weight has a gradient, or an option is invalid.
+        BuildError: The loss is not one float, `params` selects nothing, or no weight has a gradient.
+        ValueError: Another option is invalid.
         RunError: A provider is missing, or onnxruntime cannot load the step.
 
     Example:
