@@ -1,4 +1,4 @@
-"""The driver: walks the nodes backwards, applies their rules and adds up the contributions."""
+"""The backward pass: walks the nodes in reverse, applies their gradient rules and adds up the contributions."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -28,15 +28,15 @@ Cotangents = dict[Value, Cotangent]
 
 
 def backward(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value], since: int = 0) -> Cotangents:
-    """The cotangents of those `xs` that the seeds, pairs of a value and its cotangent, reach."""
+    """Returns the cotangents of those `xs` that the `seeds`, pairs of a value and its cotangent, reach."""
     ys = [y for y, _ in seeds]
-    walk = _Walk(graph, Live(ys, since, rules=True), xs, ys)
+    walk = _BackwardPass(graph, Live(ys, since, rules=True), xs, ys)
     with graph.marking("backward"):
         return walk.run([(y, Cotangent(cotangent)) for y, cotangent in seeds], *graph.frame.chain)
 
 
 def _sources(value: Value) -> Sequence[Value]:
-    """The values that a cotangent of `value` flows to."""
+    """The values that a cotangent of `value` is sent to."""
     node = value._node
     if not (value.dtype is UNKNOWN or is_float(value.dtype) or value.dtype.kind == "c"):
         return ()
@@ -47,7 +47,9 @@ def _sources(value: Value) -> Sequence[Value]:
     return () if node.op in ZERO or node.stops_gradient else node.operands
 
 
-class _Walk:
+class _BackwardPass:
+    """One backward pass from `ys` to `xs` over the `live` nodes. It goes no further than `ends`."""
+
     def __init__(
         self, graph: Graph, live: Live, xs: Sequence[Value], ys: Sequence[Value], ends: Collection[Value] = ()
     ) -> None:
@@ -58,42 +60,44 @@ class _Walk:
         self._passing = {value for source, value in edges if source in self._active}
 
     def run(self, seeds: Sequence[tuple[Value, Cotangent]], *frames: Frame) -> Cotangents:
-        flows: Cotangents = {}
-        for y, flow in seeds:
-            self.send(flows, y, flow)
-        self.pull(flows, *frames)
-        return {x: flows[x] for x in self._xs if x in flows}
+        totals: Cotangents = {}
+        for y, g in seeds:
+            self.accumulate(totals, y, g)
+        self.propagate(totals, *frames)
+        return {x: totals[x] for x in self._xs if x in totals}
 
-    def send(self, flows: Cotangents, value: Value, flow: Cotangent) -> None:
+    def accumulate(self, totals: Cotangents, value: Value, g: Cotangent) -> None:
+        """Adds a contribution to the cotangent of `value`."""
         if value in self._active:
-            flow = evolve(flow, value=core.shaped_like(as_cotangent(flow.value), value))
-            flows[value] = flows[value] + flow if value in flows else flow
+            g = evolve(g, value=core.shaped_like(as_cotangent(g.value), value))
+            totals[value] = totals[value] + g if value in totals else g
 
-    def pull(self, flows: Cotangents, *frames: Frame) -> None:
+    def propagate(self, totals: Cotangents, *frames: Frame) -> None:
+        """Sends the cotangents of each node's outputs to its inputs, from the last node of `frames` to the first."""
         for node in reversed(self._live.nodes_in(*frames)):
-            arrived = {y: flows[y] for y in node.outputs if y in flows and y in self._passing}
+            arrived = {y: totals[y] for y in node.outputs if y in totals and y in self._passing}
             if not arrived:
                 continue
             try:
                 with self._graph.deriving(node.origin):
-                    pulled = self._through_if(node, arrived) if node.branches else self._through(node, arrived)
-                    for value, flow in pulled:
-                        self.send(flows, value, flow)
+                    contributions = self._through_if(node, arrived) if node.branches else self._through(node, arrived)
+                    for value, g in contributions:
+                        self.accumulate(totals, value, g)
             except Unsupported as error:
                 raise MissingGradientError(f"{node} has no gradient. {error}") from None
 
     def _through(self, node: Node, arrived: Cotangents) -> list[tuple[Value, Cotangent]]:
         aligned = align(list(arrived.values()))
-        cotangents, reached = {y: flow.value for y, flow in zip(arrived, aligned, strict=True)}, aligned[0].reached
+        values, reached = {y: g.value for y, g in zip(arrived, aligned, strict=True)}, aligned[0].reached
         if node.body:
-            pulled = through_loop(node.body, cotangents, self._active, self._pull_trip)
-            return [(x, flow.only_if(reached)) for x, flow in pulled]
-        gradients = apply_rule(node, node.rule, cotangents) if node.rule else self._differentiate(node, cotangents)
+            contributions = through_loop(node.body, values, self._active, self._through_iteration)
+            return [(x, g.only_if(reached)) for x, g in contributions]
+        gradients = apply_rule(node, node.rule, values) if node.rule else self._differentiate(node, values)
         return [(x, Cotangent(g, reached, is_masked=False)) for x, g in gradients]
 
-    def _pull_trip(self, seeds: Sequence[tuple[Value, Cotangent]], xs: Sequence[Value]) -> Cotangents:
+    def _through_iteration(self, seeds: Sequence[tuple[Value, Cotangent]], xs: Sequence[Value]) -> Cotangents:
         ys, body = [y for y, _ in seeds], self._graph.frame
-        return _Walk(self._graph, Live(ys, within=body, rules=True), xs, ys, set(xs)).run(seeds, body)
+        return _BackwardPass(self._graph, Live(ys, within=body, rules=True), xs, ys, set(xs)).run(seeds, body)
 
     def _differentiate(self, node: Node, cotangents: Mapping[Value, Value]) -> list[tuple[Value, Value]]:
         wanted = {index: x for index, x in enumerate(node.inputs) if x is not None and x in self._active}
@@ -127,10 +131,10 @@ class _Walk:
             return None
         sources = {graph.read(x): x for x in wanted}
         seeds = [(results[y._index], g) for y, g in cotangents.items()]
-        return [(sources[x], flow.masked()) for x, flow in backward(graph, seeds, list(sources), since).items()]
+        return [(sources[x], g.masked()) for x, g in backward(graph, seeds, list(sources), since).items()]
 
     def _through_if(self, node: Node, arrived: Cotangents) -> list[tuple[Value, Cotangent]]:
-        """An If on the same condition, whose branches are the backward passes of the forward ones."""
+        """Differentiates an If by an If on the same condition, whose branches are the backward passes of its own."""
         graph = self._graph
         mirrors = [graph.new_frame(mirrors=branch) for branch in node.branches]
         sides = [self._through_branch(mirror, arrived) for mirror in mirrors]
@@ -147,40 +151,39 @@ class _Walk:
         results = join(graph, node.x, *mirrors)
         unmasked = dict(zip(weights, results[len(captures) :], strict=False))
         joined = dict(zip(map(_key, flags), results[len(captures) + len(weights) :], strict=True))
-        pulled = []
+        contributions = []
         for x, pair, gradient in zip(captures, sent, results, strict=False):
-            reached = joined.get(_key(pair), pair[0])
+            flag = joined.get(_key(pair), pair[0])
+            reached = None if isinstance(flag, bool) else flag
             is_masked = all(side[x].is_masked or side[x].reached is None for side in sides if x in side)
-            pulled.append(
-                (x, Cotangent(gradient, None if isinstance(reached, bool) else reached, is_masked, unmasked.get(x)))
-            )
-        return pulled
+            contributions.append((x, Cotangent(gradient, reached, is_masked, unmasked.get(x))))
+        return contributions
 
     def _through_branch(self, mirror: Frame, arrived: Cotangents) -> Cotangents:
         """The cotangents that one branch sends to the outer values that it captures."""
         branch = mirror.mirrors
         assert branch
-        flows: Cotangents = {}
+        totals: Cotangents = {}
         with self._graph.inside(mirror):
-            for y, flow in arrived.items():
-                self.send(flows, branch.outputs[y._index], flow)
-            self.pull(flows, branch)
-        return {x: flow for x, flow in flows.items() if x._frame is not branch}
+            for y, g in arrived.items():
+                self.accumulate(totals, branch.outputs[y._index], g)
+            self.propagate(totals, branch)
+        return {x: g for x, g in totals.items() if x._frame is not branch}
 
     def _as_value(self, flag: Value | bool) -> Value:
         return self._graph.constant(np.array(flag)) if isinstance(flag, bool) else flag
 
 
-def _flag(flow: Cotangent) -> Value | bool:
-    return True if flow.reached is None else flow.reached
+def _flag(g: Cotangent) -> Value | bool:
+    return True if g.reached is None else g.reached
 
 
-def _unmasked(flow: Cotangent) -> Value:
-    return flow.value if flow.unmasked is None else flow.unmasked
+def _unmasked(g: Cotangent) -> Value:
+    return g.value if g.unmasked is None else g.unmasked
 
 
 def _key(pair: tuple[Value | bool, ...]) -> tuple[int, ...]:
-    """Tuples compare their items with ==, which on values makes a node."""
+    """A key by identity. A tuple would compare its items with ==, which on values makes a node."""
     return tuple(map(id, pair))
 
 

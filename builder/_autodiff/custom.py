@@ -110,12 +110,12 @@ def _attach(graph: Graph, node: Node, xs: Sequence[Value | None], build: Callabl
         for x, gradient in zip(xs, gradients, strict=True):
             if x is not None and gradient is not None:
                 rule.targets.append(x)
-                rule.outputs.append(_fitted(lift(graph, gradient, x.dtype), x))
+                rule.outputs.append(_checked(lift(graph, gradient, x.dtype), x))
     previous, node.rule, rule.owner = node.rule, rule, node
     graph.journal.record(lambda: setattr(node, "rule", previous))
 
 
-def _fitted(gradient: Value, x: Value) -> Value:
+def _checked(gradient: Value, x: Value) -> Value:
     if gradient._type.kind != x._type.kind or shapes_differ(gradient._type.shape, x._type.shape):
         raise BuildError(
             f"{x._graph.origin()}: the rule gives {gradient._type} for {x.name!r}, which is {x._type}. "

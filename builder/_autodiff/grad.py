@@ -32,13 +32,13 @@ def grad(graph: Graph, y: Value, xs: Sequence[Value], cotangent: Any) -> list[Va
 
 
 def gradients(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value]) -> list[Value]:
-    flows = backward(graph, seeds, xs, since=min((x._serial for x in xs), default=0))
+    found = backward(graph, seeds, xs, since=min((x._serial for x in xs), default=0))
     with graph.marking("backward"):
-        return [cast(flows[x].masked() if x in flows else zeros_like(x), x.dtype) for x in xs]
+        return [cast(found[x].masked() if x in found else zeros_like(x), x.dtype) for x in xs]
 
 
 def _check_open_loops(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
-    """What a loop carries may depend on an outer value through trips that are not built yet."""
+    """Refuses an `x` from outside an open loop: a carried value may depend on it through iterations not yet built."""
     for body in graph.frame.chain:
         outer = [x for x in xs if not x._frame.sees(body)] if isinstance(body, Body) else []
         if outer and any(x._frame is body and is_float(x.dtype) for x in Live([y], within=body).leaves):
@@ -50,7 +50,7 @@ def _check_open_loops(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
 
 
 def _check_reached(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
-    """Zeros for a computed value would hide that it is not the one from which `y` was made."""
+    """Refuses a computed `x` that `y` does not depend on. Zeros would hide that the user chose the wrong value."""
     computed = [x for x in xs if x._kind == "result"]
     reached = Live([y], min(x._serial for x in computed), rules=True).values if computed else {}
     for x in computed:

@@ -1,7 +1,7 @@
-"""The gradient of a Loop or a Scan: a Loop over the same trips, last to first.
+"""The gradient of a Loop or a Scan: a Loop over the same iterations, last to first.
 
 It carries the cotangents of the carried values, and a sum for each outer value that the body reads. Rows that the
-body gathers from an outer value are stacked instead, and scattered once, so a trip does not pay for the whole value.
+body gathers from an outer value are stacked instead, and scattered once, so no iteration pays for all of it.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,25 +19,30 @@ from builder._ops.cotangents import add, cotangent_type, zeros_like
 from builder._ops.scatter_add import scatter_along
 from builder._ops.versions import Unsupported
 
-# The flows that seeds, in the open frame, send to some values.
-Pull = Callable[[Sequence[tuple[Value, Cotangent]], Sequence[Value]], Mapping[Value, Cotangent]]
+# Runs a backward pass in the open frame: from seeds to the cotangents of some values.
+Backward = Callable[[Sequence[tuple[Value, Cotangent]], Sequence[Value]], Mapping[Value, Cotangent]]
 
 
 def through_loop(
-    body: Body, cotangents: Mapping[Value, Value], active: Collection[Value], pull: Pull
+    body: Body, cotangents: Mapping[Value, Value], active: Collection[Value], backward: Backward
 ) -> list[tuple[Value, Cotangent]]:
-    """What the cotangents of a loop's outputs send to the outer values that are `active`."""
+    """Returns what the cotangents of a loop's outputs send to the outer values that are `active`."""
     given = {y._index: g for y, g in cotangents.items()}
     carried = [value for value in body.initial if value in active]
-    # A carried cotangent needs a flag unless it arrives in every trip. With subgraphs that is not worth finding out.
+    # A carried cotangent needs a flag unless every iteration reaches it. With subgraphs, each gets one unchecked.
     nested = any(node.frames for node in Live(body.outputs, within=body).nodes)
     flagged = {value for value in carried if nested or body.position[value] not in given}
-    while missed := (backward := _Backward(body, given, carried, flagged, active, pull)).missed:
-        flagged |= missed
-    return backward.close()
+    while unflagged := (loop := _BackwardLoop(body, given, carried, flagged, active, backward)).unflagged:
+        flagged |= unflagged
+    return loop.close()
 
 
-class _Backward:
+class _BackwardLoop:
+    """Builds the backward loop. The cotangents of the `flagged` carried values get a flag that is carried too.
+
+    If `unflagged` is not empty, those values need a flag as well, and the loop must be built again.
+    """
+
     def __init__(
         self,
         forward: Body,
@@ -45,98 +50,101 @@ class _Backward:
         carried: Sequence[Value],
         flagged: Collection[Value],
         active: Collection[Value],
-        pull: Pull,
+        backward: Backward,
     ) -> None:
         self._graph = graph = forward.index._graph
-        self._forward, self._steady = forward, loops.LoopInvariantSizes(forward)
-        self._trips, self._any_trip = self._count_trips()
+        self._forward, self._invariant = forward, loops.LoopInvariantSizes(forward)
+        self._count, self._has_run = self._count_iterations()
         self._body = body = loops.open_body(graph)
         self._nexts: dict[Value, Value] = {}
         self._flags: dict[Value | None, Value | None] = {None: None}
 
         self._incoming = {x: self._carry_cotangent(x, given.get(forward.position[x]), x in flagged) for x in carried}
-        seeds = {forward.position[x]: flow for x, flow in self._incoming.items()}
-        last = self._trips - 1
+        seeds = {forward.position[x]: g for x, g in self._incoming.items()}
+        last = self._count - 1
         with graph.inside(body):
             self._index = last - body.index
             seeds |= {at: Cotangent(core.op("Gather", g, self._index)) for at, g in given.items() if at not in seeds}
-            trip, self._placeholders = recompute(forward, [forward.outputs[at] for at in seeds], self._index)
-            self._trip = trip
-            outer = [forward.sources.get(x, x) for x in trip.live.leaves if x in active and x not in forward.initial]
-            self._captures = {trip[x]: x for x in outer}
-            ys = trip.outputs
+            copy, self._placeholders = recompute(forward, [forward.outputs[at] for at in seeds], self._index)
+            self._copy = copy
+            outer = [forward.sources.get(x, x) for x in copy.live.leaves if x in active and x not in forward.initial]
+            self._captures = {copy[x]: x for x in outer}
+            ys = copy.outputs
             self._gathers = [node for node in Live(ys, within=body).nodes_in(body) if self._takes_rows(node)]
-            starts = {trip[x]: x for x in carried if x in trip.live.values}
+            starts = {copy[x]: x for x in carried if x in copy.live.values}
             xs = [*starts, *self._captures, *(node.y for node in self._gathers)]
-            self._flows = pull(list(zip(ys, seeds.values(), strict=True)), xs)
-        self._outgoing = {x: self._flows[start] for start, x in starts.items() if start in self._flows}
-        sure = {x for x, flow in self._outgoing.items() if flow.reached is None}
-        self.missed = {x for x in carried if x not in flagged and x not in sure}
+            self._cotangents = backward(list(zip(ys, seeds.values(), strict=True)), xs)
+        self._outgoing = {x: self._cotangents[start] for start, x in starts.items() if start in self._cotangents}
+        sure = {x for x, g in self._outgoing.items() if g.reached is None}
+        self.unflagged = {x for x in carried if x not in flagged and x not in sure}
 
     def close(self) -> list[tuple[Value, Cotangent]]:
-        passed = [(self._forward.initial[x], self._pass_back(x, flow)) for x, flow in self._incoming.items()]
+        """Adds the loop to the graph, and returns what it sends to the outer values."""
+        passed = [(self._forward.initial[x], self._pass_back(x, g)) for x, g in self._incoming.items()]
         summed = [
-            (x, self._accumulate(x, self._flows[read])) for read, x in self._captures.items() if read in self._flows
+            (x, self._accumulate(x, self._cotangents[read]))
+            for read, x in self._captures.items()
+            if read in self._cotangents
         ]
-        gathers = [node for node in self._gathers if node.y in self._flows]
-        flags = [self._flag(self._flows[node.y]) for node in gathers]
+        gathers = [node for node in self._gathers if node.y in self._cotangents]
+        flags = [self._flag(self._cotangents[node.y]) for node in gathers]
         with self._graph.inside(self._body):
-            collected = [value for node in gathers for value in (self._flows[node.y].masked(), node.operands[1])]
+            collected = [value for node in gathers for value in (self._cotangents[node.y].masked(), node.operands[1])]
         needed = Live([*self._nexts.values(), *collected], within=self._body)
         if any(value in needed.values for value in self._placeholders):
             raise Unsupported("Its body reads a sequence that it carries. Only append to one, or carry a tensor.")
-        results, stacks = loops.close(self._body, self._nexts, collected, self._trips)
+        results, stacks = loops.close(self._body, self._nexts, collected, self._count)
         finals: dict[Value | None, Value] = dict(zip(self._nexts, results, strict=True))
-        pulled = [(x, Cotangent(finals[g], finals.get(flag))) for x, (g, flag) in passed]
-        pulled += [(x, Cotangent(finals[g], finals.get(flag, self._any_trip))) for x, (g, flag) in summed]
+        contributions = [(x, Cotangent(finals[g], finals.get(flag))) for x, (g, flag) in passed]
+        contributions += [(x, Cotangent(finals[g], finals.get(flag, self._has_run))) for x, (g, flag) in summed]
         for node, flag, rows, indices in zip(gathers, flags, stacks[::2], stacks[1::2], strict=True):
-            flow = Cotangent(self._scatter(node, rows, indices), finals.get(flag, self._any_trip))
-            pulled.append((self._captures[node.x], flow))
-        return pulled
+            g = Cotangent(self._scatter(node, rows, indices), finals.get(flag, self._has_run))
+            contributions.append((self._captures[node.x], g))
+        return contributions
 
-    def _count_trips(self) -> tuple[Value, Value | None]:
-        """The number of trips, and whether there was one: None if there always is."""
+    def _count_iterations(self) -> tuple[Value, Value | None]:
+        """The number of iterations, and whether there was one: None if there always is."""
         forward = self._forward
         assert forward.owner
         known = loops.trip_count(forward, forward.owner.inputs)
         if isinstance(known, int):
-            trips = self._graph.constant(np.array(known))
-            return trips, None if known else trips > 0
-        trips = core.length(forward.owner.x if forward.sources else tape(forward.index, self._steady), 0)
-        return trips, trips > 0
+            count = self._graph.constant(np.array(known))
+            return count, None if known else count > 0
+        count = core.length(forward.owner.x if forward.sources else tape(forward.index, self._invariant), 0)
+        return count, count > 0
 
     def _carry_cotangent(self, x: Value, given: Value | None, flagged: bool) -> Cotangent:
         assert self._forward.owner
         first = zeros_like(self._forward.owner.outputs[self._forward.position[x]]) if given is None else given
         arrived = self._graph.constant(np.array(given is not None))
-        cotangent = loops.carry(self._body, self._graph.read(first), self._steady.outside(cotangent_type(x._type)))
+        cotangent = loops.carry(self._body, self._graph.read(first), self._invariant.outside(cotangent_type(x._type)))
         return Cotangent(cotangent, loops.carry(self._body, arrived) if flagged else None)
 
     def _pass_back(self, x: Value, incoming: Cotangent) -> tuple[Value, Value | None]:
-        """Gives the earlier trip its cotangent of `x`."""
-        flow = self._outgoing.get(x)
+        """Gives the earlier iteration its cotangent of `x`."""
+        g = self._outgoing.get(x)
         with self._graph.inside(self._body):
-            if flow is None:
-                steady = self._steady.holds(x._type.shape) and not x._type.containers
-                flow = Cotangent(zeros_like(incoming.value if steady else self._trip[x]), self._truth(False))
-            self._nexts[incoming.value] = flow.masked()
+            if g is None:
+                same_shape = self._invariant.holds(x._type.shape) and not x._type.containers
+                g = Cotangent(zeros_like(incoming.value if same_shape else self._copy[x]), self._truth(False))
+            self._nexts[incoming.value] = g.masked()
         if incoming.reached is not None:
-            self._nexts[incoming.reached] = self._truth(True) if flow.reached is None else flow.reached
+            self._nexts[incoming.reached] = self._truth(True) if g.reached is None else g.reached
         return incoming.value, incoming.reached
 
-    def _accumulate(self, x: Value, flow: Cotangent) -> tuple[Value, Value | None]:
+    def _accumulate(self, x: Value, g: Cotangent) -> tuple[Value, Value | None]:
         total = loops.carry(self._body, zeros_like(x), cotangent_type(x._type))
         with self._graph.inside(self._body):
-            self._nexts[total] = add(total, flow.masked())
-        return total, self._flag(flow)
+            self._nexts[total] = add(total, g.masked())
+        return total, self._flag(g)
 
-    def _flag(self, flow: Cotangent) -> Value | None:
-        """The carried value that tells whether the flow arrived in any trip."""
-        if flow.reached is not None and flow.reached not in self._flags:
-            ever = self._flags[flow.reached] = loops.carry(self._body, self._truth(False))
+    def _flag(self, g: Cotangent) -> Value | None:
+        """The carried value that tells whether `g` was reached in any iteration."""
+        if g.reached is not None and g.reached not in self._flags:
+            ever = self._flags[g.reached] = loops.carry(self._body, self._truth(False))
             with self._graph.inside(self._body):
-                self._nexts[ever] = ever | flow.reached
-        return self._flags[flow.reached]
+                self._nexts[ever] = ever | g.reached
+        return self._flags[g.reached]
 
     def _truth(self, truth: bool) -> Value:
         return self._graph.constant(np.array(truth))
@@ -144,7 +152,7 @@ class _Backward:
     def _takes_rows(self, node: Node) -> bool:
         if node.op != "Gather" or node.x not in self._captures or node.x.shape is None or node.y.shape is None:
             return False
-        return self._steady.holds(node.operands[1]._type.shape)
+        return self._invariant.holds(node.operands[1]._type.shape)
 
     def _scatter(self, gather: Node, rows: Value, indices: Value) -> Value:
         axis, sizes = core.normal_axis(gather.x, gather.attr("axis")), core.dims(gather.x)

@@ -41,7 +41,7 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value]) ->
 
 
 class _Differentiated(CopyHooks):
-    """Records the values that may depend on a trained weight. All that a loop carries or an If returns may."""
+    """Records the values that may depend on a trained weight. The values of loops and Ifs always count."""
 
     def __init__(self, trained: Collection[Value]) -> None:
         self._trained = trained

@@ -1,4 +1,4 @@
-"""The types of a subject, once the sizes of its inputs are given."""
+"""Infers the types of a subject again, with given sizes for its inputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -47,12 +47,12 @@ def known_branch(node: Node, condition: Value) -> Frame | None:
 
 
 class _Pinning:
-    """A symbol such as `floor(H/2)` is only a name. Its number is learned at the node that made it."""
+    """Replaces symbolic sizes by numbers. A symbol such as `floor(H/2)` gets its number at the node that made it."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._numbers: dict[Symbolic, int] = {}
-        self._doubtful: set[Frame] = set()  # branches that may not be taken
+        self._uncertain: set[Frame] = set()  # branches that may not be taken
 
     def fit(self, name: str, sizes: object) -> Type:
         inputs = self._subject.source.inputs
@@ -88,7 +88,7 @@ class _Pinning:
                 types = self._of_if(node) if node.branches else self._of_op(node)
             for y, type_ in zip(node.outputs, types, strict=True):
                 self._learn(y._type, type_)
-                y._type = self.resolved(_sharper(y._type, type_))
+                y._type = self.resolved(_refined(y._type, type_))
 
     def _of_op(self, node: Node) -> Sequence[Type]:
         if node.foreign or (node.op == "Identity" and node.x._node and node.x._node.branches):
@@ -99,7 +99,7 @@ class _Pinning:
         try:
             return verify_node(node.op, node.opset, inputs, node.attrs, len(node.outputs), node.op)[1]
         except VerifyError as error:
-            if not self._doubtful.isdisjoint(node.frame.chain):  # the branch may be meant for other sizes
+            if not self._uncertain.isdisjoint(node.frame.chain):  # the branch may be meant for other sizes
                 for y in node.outputs:
                     y._type = Type(y.dtype, y._type.shape and unknowns(y.ndim), containers=y._type.containers)
                 return [y._type for y in node.outputs]
@@ -108,7 +108,7 @@ class _Pinning:
 
     def _of_if(self, node: Node) -> Sequence[Type]:
         taken = known_branch(node, node.x)
-        self._doubtful.update(() if taken else node.branches)
+        self._uncertain.update(() if taken else node.branches)
         for branch in [taken] if taken else node.branches:
             self.visit(branch)
         if taken:
@@ -120,11 +120,11 @@ class _Pinning:
         for formal in (*body.initial, *body.sources):
             formal._type = self.resolved(formal._type)
         self.visit(body)
-        trips = trip_count(body, node.inputs)
+        iterations = trip_count(body, node.inputs)
 
         def stack(y: Value) -> Type:
             row = body.outputs[y._index]._type
-            return Type(y.dtype, None if row.shape is None else (trips, *row.shape))
+            return Type(y.dtype, None if row.shape is None else (iterations, *row.shape))
 
         return [y._type if y._index in body.carried_at else stack(y) for y in node.outputs]
 
@@ -142,8 +142,8 @@ class _Pinning:
         return sum(terms, 0)
 
 
-def _sharper(old: Type, new: Type) -> Type:
-    """The old type keeps the symbols that later nodes have, and what we knew better than inference."""
+def _refined(old: Type, new: Type) -> Type:
+    """Adds new contents to the old type, which has the symbols of later nodes and what we knew beyond inference."""
     if old.shape is None:
         return new
     return evolve(old, contents=new.contents if new.numbers or old.contents is None else old.contents)

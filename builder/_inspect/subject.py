@@ -1,4 +1,4 @@
-"""The graph that a summary or a drawing is about, whatever the user holds."""
+"""Finds the graph to summarize or draw, from a model, a builder, a trainer or values."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,12 +22,12 @@ from builder._util.errors import BuildError
 from verify._exports import ModelOrPath
 
 Inspectable = ModelOrPath | Builder | Trainer | Value | Sequence[Value] | Mapping[str, Value]
-_MOST_OPS = 3
+_MAX_OPS = 3
 
 
 @frozen(eq=False)
 class Subject:
-    """A private copy of a graph. The `outputs` past the last of `names` are what a step hands to the next one."""
+    """A private copy of a graph. The `outputs` that have no entry in `names` are the next state of a training step."""
 
     source: Graph  # the builder's, with all of its inputs
     graph: Graph
@@ -64,7 +64,10 @@ def _read(given: object) -> tuple[list[str], list[Value]]:
 
 
 def layers_of(nodes: Sequence[Node], *, whole_backward: bool = False) -> list[list[Node]]:
-    """Runs of nodes from one layer or, outside layers, one line. An update is one run, and an If or a loop another."""
+    """Groups consecutive nodes by their layer or, outside layers, by their line.
+
+    The update is one group, and each If or loop is a group of its own.
+    """
 
     def key(node: Node) -> object:
         origin = node.origin
@@ -82,11 +85,11 @@ def name_of(layer: Sequence[Node]) -> str:
 
 def ops_of(layer: Sequence[Node]) -> str:
     ops = list(dict.fromkeys(node.op for node in layer))
-    return ", ".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS))
+    return ", ".join(ops[:_MAX_OPS] + ["..."] * (len(ops) > _MAX_OPS))
 
 
 def result_of(layer: Sequence[Node]) -> Value:
-    """The output that stands for a layer. Running statistics and sizes have a lower rank than it."""
+    """The main output of a layer: the one of highest rank, since running statistics and sizes have a lower one."""
     read = {x for node in layer for x in node.operands}
     ends = [node.y for node in reversed(layer) if node.y not in read]
     return max(ends, key=lambda y: len(y._type.shape or ()))

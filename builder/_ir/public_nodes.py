@@ -19,32 +19,34 @@ from verify._exports import shapes_differ
 
 
 class Node:
-    """A read-only view of one node."""
+    """A read-only view of one node, as `b.nodes`, `b.rewrite` and `b.register_gradient` give it."""
 
     def __init__(self, node: Inner) -> None:
         self._node = node
 
     @property
     def op_type(self) -> str:
+        """The name of the op, such as "MatMul"."""
         return self._node.source.op_type if self._node.source and self._node.foreign else self._node.op
 
     @property
     def domain(self) -> str:
-        """Empty for a standard op."""
+        """The op's domain, which is empty for a standard op."""
         return self._node.source.domain if self._node.source else ""
 
     @property
     def name(self) -> str:
-        """Its name in the imported model, or else that of its first output."""
+        """The node's name in the imported model, or else that of its first output."""
         return (self._node.source and self._node.source.name) or self._node.y.name
 
     @property
     def inputs(self) -> tuple[Value | None, ...]:
-        """None for an omitted one. Those of a loop are its count and condition, or what it scans."""
+        """The inputs, with None for an omitted one. A loop's are its count and condition, or what it scans."""
         return self._node.inputs
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        """The values that the node makes."""
         return tuple(self._node.outputs)
 
     @property
@@ -55,7 +57,7 @@ class Node:
 
     @property
     def parent(self) -> "Node | None":
-        """The If, Loop or Scan that holds it, once that is finished."""
+        """The If, Loop or Scan that holds the node. None at the top level, and while that block is still open."""
         owner = self._node.frame.owner
         return Node(owner) if owner else None
 

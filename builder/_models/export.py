@@ -42,7 +42,10 @@ def checked_model(
     declared: Sequence[Value] = (),
     store: Store = embed,
 ) -> onnx.ModelProto:
-    """The `frozen` weights are initializers. The others are inputs, as are all of `declared`, frozen or not."""
+    """Returns a simplified model that onnx.checker accepts.
+
+    The `frozen` weights are initializers. The others are inputs, as are all of `declared`, frozen or not.
+    """
     opset = graph.opset if opset is None else check_opset(opset)
     fed = {value.name for value in declared}
     fixed = {name: array for name, array in frozen.items() if name not in fed}
@@ -75,7 +78,7 @@ def _simplify(graph: Graph, outputs: Sequence[Value], frozen: Mapping[str, Array
 
 
 def _restore_interface(written: onnx.GraphProto, graph: Graph, outputs: Mapping[str, Value]) -> None:
-    """An imported model's inputs and outputs are declared as they were, unless that was wrong."""
+    """Declares an imported model's inputs and outputs as the file did, unless that was wrong."""
     kept = [
         info
         for info in graph.metadata.header.graph.output
@@ -88,7 +91,7 @@ def _restore_interface(written: onnx.GraphProto, graph: Graph, outputs: Mapping[
         for info in infos:
             if (original := by_name.get(info.name)) and not shapes_differ(_shape(original), _shape(info)):
                 info.CopyFrom(original)
-    # A declared size may be that of the exporter's sample. onnxruntime would trust it in the nodes that read on.
+    # A declared size may be that of the exporter's sample. onnxruntime would trust it in the nodes that follow.
     for info in written.output:
         if info.name in inferred and info.name not in graph.inputs:
             for axis, dim in enumerate(info.type.tensor_type.shape.dim):

@@ -91,12 +91,13 @@ def simplify(model: ModelOrPath) -> onnx.ModelProto:
 
 
 def rewrite_at(model: ModelOrPath, opset: int | None, store: Store) -> onnx.ModelProto:
+    """Imports a model and exports it again, which simplifies it. None keeps its opset."""
     graph, _ = import_model(model)
     return _write(graph, graph.metadata.outputs, opset, store)
 
 
 def differentiate(model: ModelOrPath, wrt: Names | None, of: Names | None, store: Store) -> onnx.ModelProto:
-    """None stands for all the float inputs and weights, or all the float outputs."""
+    """Implements `vjp`. None stands for all the float inputs and weights, or for all the float outputs."""
     wrt = None if wrt is None else _listed(wrt)
     graph, values = import_model(model, chosen=wrt or ())
     sources = {name: x for name, x in values.items() if x._kind in ("input", "param")}
@@ -154,7 +155,7 @@ def _cotangent(graph: Graph, name: str, y: Value) -> Value:
 
 
 def _write(graph: Graph, outputs: Mapping[str, Value], opset: int | None, store: Store) -> onnx.ModelProto:
-    """With all of the model's inputs, in their order."""
+    """Exports `outputs` with all of the imported model's inputs, in their order."""
     listed = [graph.inputs.get(info.name, graph.params.get(info.name)) for info in graph.metadata.header.graph.input]
     inputs = list(dict.fromkeys(value for value in (*listed, *graph.inputs.values()) if value is not None))
     model = checked_model(graph, outputs, opset, graph.weights.arrays, inputs, store)

@@ -1,4 +1,4 @@
-"""`b.run`."""
+"""Runs values in onnxruntime, for `b.run`."""
 
 from collections.abc import Sequence
 
@@ -13,11 +13,11 @@ from builder._runtime.folding import fold
 from builder._runtime.session import Session
 from verify._exports import Array
 
-_MOST_SESSIONS = 8
+_MAX_SESSIONS = 8
 
 
 class Evaluator:
-    """Keeps the sessions of the latest runs: what a value computes never changes."""
+    """Runs values, and caches the latest sessions. That is safe because what a value computes never changes."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -41,6 +41,6 @@ class Evaluator:
         if key not in self._sessions:
             folded = fold(self._graph, values, training=training)
             self._sessions[key] = Session(folded.graph, folded.outputs)
-            if len(self._sessions) > _MOST_SESSIONS:
+            if len(self._sessions) > _MAX_SESSIONS:
                 del self._sessions[next(iter(self._sessions))]
         return self._sessions[key]

@@ -30,7 +30,7 @@ def session_options(threads: int | None) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures reach the user as exceptions
     options.intra_op_num_threads = threads or _default_threads()
-    # Both would keep memory that the arena can hand out again: a second plan, and buffers held for their shape.
+    # A memory pattern and buffer reuse would both hold memory that the arena can hand out again.
     options.enable_mem_pattern = options.enable_mem_reuse = False
     return options
 
@@ -41,13 +41,13 @@ def allowed_cores() -> list[int]:
 
 
 def _default_threads() -> int:
-    """With 0, onnxruntime pins a thread to each core of the machine, whatever the affinity mask."""
+    """Returns 0, onnxruntime's default, only if all cores are allowed: it pins a thread to each, whatever the mask."""
     allowed = len(allowed_cores())
     return 0 if allowed == os.cpu_count() else allowed
 
 
 def check_providers(providers: Sequence[Any] | str | None) -> list[Any]:
-    """onnxruntime's list of providers. It would pass over one that it lacks."""
+    """Returns the providers as a list, and refuses a missing one, which onnxruntime would silently skip."""
     import onnxruntime
 
     listed = [providers] if isinstance(providers, str) else list(providers or [_CPU])
@@ -66,7 +66,7 @@ def _name(provider: Any) -> Any:
 
 
 def open_session(model: onnx.ModelProto, options: Any, providers: Any, tuned: bool) -> Any:
-    """What a tuned graph computes twice, it does so on purpose."""
+    """Opens a session. A tuned graph turns common-subexpression elimination off, which would undo rematerialization."""
     import onnxruntime
 
     providers = providers or [_CPU]
@@ -91,7 +91,7 @@ def output_name(position: int) -> str:
 
 
 class Session:
-    """Computes `outputs`. Weights are fed at every run, so that it always sees their latest values."""
+    """A session that computes `outputs`. Weights are fed at every run, so it always sees their latest values."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Session:
         self._nodes = written.nodes
 
         options = session_options(threads)
-        # A plan saves an allocation for each node, which counts only where all tensors are small.
+        # A memory pattern saves an allocation for each node, which matters only if all tensors are small.
         results = [y for node in self._nodes.values() for y in node.outputs]
         options.enable_mem_pattern = tuned and all(core.usual_count(y) <= _SMALL for y in results)
         try:
@@ -144,6 +144,7 @@ class Session:
 
 
 def explained(action: str, error: Exception, nodes: Mapping[str, Node]) -> Exception:
+    """Turns an error of onnxruntime into one of ours, which names the user's line if it can."""
     text = " ".join(str(error).split())
     # Inside an If the message names the If first, and the node at fault last.
     named = [nodes[name] for name in re.findall(r"'(.*?)'", text) if name in nodes]
@@ -156,7 +157,7 @@ def explained(action: str, error: Exception, nodes: Mapping[str, Node]) -> Excep
 
 
 def write_for_session(graph: Graph, outputs: Mapping[str, Value]) -> Writer:
-    """At the opset of our own rules, where they take their best form, or else at the builder's."""
+    """Writes the model at the opset of our own rules, where they take their best form, or else at the builder's."""
     with suppress(ConversionError):
         return write(graph, outputs, min(max(graph.opset, BASE_OPSET), _NEWEST_LOADABLE), {})
     return write(graph, outputs, graph.opset, {})

@@ -37,7 +37,7 @@ class Subject:
         self.arrays = {**graph.weights.arrays, **check_feeds(feeds, graph.inputs, needed)}
         self.arrays.update({x.name: self.arrays[x.name].copy() for x in xs})
         self._result = self._run_at_point()
-        # Unequal weights, or a gradient sent to the wrong element would go unseen, and so would a softmax's.
+        # With equal weights, a gradient sent to the wrong element would go unseen, and a softmax's would be zero.
         shape = self._result.shape
         weights = rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape) if self._result.size > 1 else np.ones(shape)
         self._cotangent = np.asarray(weights, y.dtype)
@@ -49,12 +49,12 @@ class Subject:
         return name if self._result.size == 1 else f"a weighted sum of {name}"
 
     def gradients(self) -> list[tuple[Array, Array]]:
-        """For each of `xs`, what `b.grad` gives, and how far each element moves with the last bits of `xs`."""
+        """Returns for each of `xs` its gradient by `b.grad`, and how much that changes with the last bits of `xs`."""
         runs = [self._backward.run(self._feeds_of(self._backward))]
         for bits in (-3, -1, 2, 4):  # one factor for all elements keeps zeros and ties as they are
-            shaken = {x.name: np.asarray(self.arrays[x.name] * (1 + bits * self.epsilon)) for x in self._xs}
+            perturbed = {x.name: np.asarray(self.arrays[x.name] * (1 + bits * self.epsilon)) for x in self._xs}
             with suppress(FeedError, RunError):
-                runs.append(self._backward.run(self._feeds_of(self._backward, shaken)))
+                runs.append(self._backward.run(self._feeds_of(self._backward, perturbed)))
         return [(each[0], np.nan_to_num(np.ptp(each, axis=0), posinf=0)) for each in zip(*runs, strict=True)]
 
     def line(self, index: int, position: Position) -> Line:
@@ -67,7 +67,7 @@ class Subject:
         return Line(terms, self.arrays[self._xs[index].name][position], self._terms_at_point, self.epsilon)
 
     def roughness(self, index: int, position: Position, step: float) -> float:
-        """How far `b.grad` strays from a straight line within a step of one element. A kink there shows in it."""
+        """Measures how far `b.grad` is from a straight line within `step` of one element, which reveals a kink."""
         point, shares = self.arrays[self._xs[index].name][position], np.outer([1, -1], 8.0 ** -np.arange(5)).ravel()
         runs = [self._run_moved(self._backward, index, position, point + step * share) for share in shares]
         gradients = np.array([run[index][position] if run else np.nan for run in runs], np.float64)
