@@ -63,7 +63,9 @@ class Loop:
                 "Yield the next value of each, and pass what is to be stacked as collect=[...]"
             )
         if self._has_while != (while_ is not None):
-            self._fail("while_= is given only once. Give it to b.loop for the first trip, and to yield_ for the next")
+            self._fail(
+                "while_= is given only once. Give it to b.loop for the first iteration, and to yield_ for the next"
+            )
         with graph.journal:
             nexts = {old: self._next_carried(old, new) for old, new in zip(self.carried, carried, strict=True)}
             collected = [lift(graph, value) for value in _as_list(collect)]
@@ -161,13 +163,13 @@ def open_loop(
         loop = Loop(graph)
         if count is None and condition is None:
             loop._fail("nothing ends it. Give a count, while_=, or both")
-        trips = None if count is None else lift(graph, count)
-        if trips is not None and (trips.dtype.kind not in "iu" or trips._type.containers or trips.size != 1):
-            loop._fail(f"the count is {trips._type}. Give one integer")
+        limit = None if count is None else lift(graph, count)
+        if limit is not None and (limit.dtype.kind not in "iu" or limit._type.containers or limit.size != 1):
+            loop._fail(f"the count is {limit._type}. Give one integer")
         first = None if condition is None else check_condition(graph, condition, loop._fail).reshape(())
         loop._has_while = first is not None
         loop._carry(initials, declared)
-        with loop._block(None if trips is None else trips.astype(INT64).reshape(()), first):
+        with loop._block(None if limit is None else limit.astype(INT64).reshape(()), first):
             yield loop
 
 
