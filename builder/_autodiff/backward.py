@@ -30,7 +30,7 @@ Cotangents = dict[Value, Cotangent]
 def backward(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value], since: int = 0) -> Cotangents:
     """Returns the cotangents of those `xs` that the `seeds`, pairs of a value and its cotangent, reach."""
     ys = [y for y, _ in seeds]
-    walk = _BackwardPass(graph, Live(ys, since, rules=True), xs, ys)
+    walk = _BackwardPass(graph, Live(ys, since, custom_gradients=True), xs, ys)
     with graph.marking("backward"):
         return walk.run([(y, Cotangent(cotangent)) for y, cotangent in seeds], *graph.frame.chain)
 
@@ -42,8 +42,8 @@ def _sources(value: Value) -> Sequence[Value]:
         return ()
     if node is None or node.frames:
         return passed_to(value)
-    if node.rule:
-        return node.rule.targets
+    if node.custom_gradient:
+        return node.custom_gradient.targets
     return () if node.op in ZERO or node.stops_gradient else node.operands
 
 
@@ -92,12 +92,14 @@ class _BackwardPass:
         if node.body:
             contributions = through_loop(node.body, values, self._active, self._through_iteration)
             return [(x, g.only_if(reached)) for x, g in contributions]
-        gradients = apply_rule(node, node.rule, values) if node.rule else self._differentiate(node, values)
+        custom = node.custom_gradient
+        gradients = apply_rule(node, custom, values) if custom else self._differentiate(node, values)
         return [(x, Cotangent(g, reached, is_masked=False)) for x, g in gradients]
 
     def _through_iteration(self, seeds: Sequence[tuple[Value, Cotangent]], xs: Sequence[Value]) -> Cotangents:
         ys, body = [y for y, _ in seeds], self._graph.frame
-        return _BackwardPass(self._graph, Live(ys, within=body, rules=True), xs, ys, set(xs)).run(seeds, body)
+        live = Live(ys, within=body, custom_gradients=True)
+        return _BackwardPass(self._graph, live, xs, ys, set(xs)).run(seeds, body)
 
     def _differentiate(self, node: Node, cotangents: Mapping[Value, Value]) -> list[tuple[Value, Value]]:
         wanted = {index: x for index, x in enumerate(node.inputs) if x is not None and x in self._active}

@@ -36,7 +36,7 @@ def custom_gradient(graph: Graph, y: Value, xs: Sequence[Value], rule: Callable[
 def register_gradient(graph: Graph, domain: str, op_type: str, rule: Callable[..., Gradients]) -> None:
     op = qualified(_check_domain(domain, "b.custom_gradient"), check_name(op_type))
     with graph.journal:
-        graph.journal.put(graph.metadata.custom_rules, op, rule)
+        graph.journal.put(graph.metadata.gradient_rules, op, rule)
         for node in [node for node in graph.metadata.foreign if node.op == op]:
             _attach_registered(graph, node)
 
@@ -67,7 +67,7 @@ def custom_op(
         values = [None if item is None else lift(graph, item) for item in inputs]
         node = foreign_node(graph, proto, values, graph.opset, pure=False)
         results = graph.add(node, types)
-        if node.op in graph.metadata.custom_rules:
+        if node.op in graph.metadata.gradient_rules:
             _attach_registered(graph, node)
         return results
 
@@ -92,7 +92,10 @@ def _attach_registered(graph: Graph, node: Node) -> None:
     if any(value.dtype is UNKNOWN for value in (*node.operands, *node.outputs)):
         raise BuildError(f"{node} has an input or output of unknown dtype. Declare it in the model's value_info.")
     _attach(
-        graph, node, node.inputs, lambda *cotangents: graph.metadata.custom_rules[node.op](NodeView(node), *cotangents)
+        graph,
+        node,
+        node.inputs,
+        lambda *cotangents: graph.metadata.gradient_rules[node.op](NodeView(node), *cotangents),
     )
 
 
@@ -111,7 +114,7 @@ def _attach(graph: Graph, node: Node, xs: Sequence[Value | None], build: Callabl
             if x is not None and gradient is not None:
                 rule.targets.append(x)
                 rule.outputs.append(_checked(lift(graph, gradient, x.dtype), x))
-    previous, node.rule, rule.owner = node.rule, rule, node
+    previous, node.custom_gradient, rule.owner = node.custom_gradient, rule, node
     graph.journal.record(lambda: setattr(node, "rule", previous))
 
 

@@ -52,7 +52,7 @@ def _check_open_loops(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
 def _check_reached(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
     """Refuses a computed `x` that `y` does not depend on. Zeros would hide that the user chose the wrong value."""
     computed = [x for x in xs if x._kind == "result"]
-    reached = Live([y], min(x._serial for x in computed), rules=True).values if computed else {}
+    reached = Live([y], min(x._serial for x in computed), custom_gradients=True).values if computed else {}
     for x in computed:
         if x not in reached:
             raise BuildError(

@@ -52,7 +52,7 @@ class _ReadFromTape(CopyHooks):
         return self._saved(value)
 
     def before_node(self, node: Node) -> Sequence[Value] | None:
-        if node.schema.deterministic or node.rule or (node.op == "Dropout" and node.input(2) is None):
+        if node.schema.deterministic or node.custom_gradient or (node.op == "Dropout" and node.input(2) is None):
             return None
         if node.foreign:
             raise Unsupported(

@@ -38,21 +38,21 @@ class EmbeddingGradients(CopyHooks):
             return None
         self.assumes_finite_gradients |= shape[0] <= _FEW_ROWS
         form = _by_product if shape[0] <= _FEW_ROWS else _by_first_uses
-        return [core.shaped_like(form(g, expand.x.ravel().astype("int64"), shape[0], node.guards), node.y)]
+        return [core.shaped_like(form(g, expand.x.ravel().astype("int64"), shape[0], node.failure_message), node.y)]
 
 
-def _by_product(g: Value, positions: Value, rows: int, guards: str | None) -> Value:
+def _by_product(g: Value, positions: Value, rows: int, failure_message: str | None) -> Value:
     """Multiplies `g` by a one-hot matrix, for a table of few rows. A NaN in `g` spreads to all rows."""
-    chosen = core.guard(op("Gather", core.arange(g._graph, rows), positions), guards)
+    chosen = core.on_failure(op("Gather", core.arange(g._graph, rows), positions), failure_message)
     return op("Gemm", (core.arange(g._graph, rows).unsqueeze(1) == chosen).astype(g.dtype), g)
 
 
-def _by_first_uses(g: Value, positions: Value, rows: int, guards: str | None) -> Value:
+def _by_first_uses(g: Value, positions: Value, rows: int, failure_message: str | None) -> Value:
     """Only the repeats of a position are scattered, onto its first use. The table then gathers from those."""
     count = core.dims(g)[0]
     uses = core.arange(g._graph, count)
     unused = op("Expand", lift(g._graph, count, INT64), [rows])
-    firsts = core.guard(op("ScatterElements", unused, positions, uses, reduction="min"), guards)
+    firsts = core.on_failure(op("ScatterElements", unused, positions, uses, reduction="min"), failure_message)
     leaders = op("Gather", firsts, positions)
     repeats = op("NonZero", leaders != uses).ravel()
     added = op("Gather", g, repeats)

@@ -37,7 +37,7 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value]) ->
             "Mul": fuse_gelu,
         }
         rewrites += [differentiated, differentiated.only(by_op(forms)), differentiated.only(layout.propagate)]
-    return run_pass(graph, outputs, rewrites, rules=True)
+    return run_pass(graph, outputs, rewrites, custom_gradients=True)
 
 
 class _Differentiated(CopyHooks):

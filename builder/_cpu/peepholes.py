@@ -26,7 +26,7 @@ def _split_before_gather(identities: Identities, node: Node) -> Rewritten:
     if not gather or gather.attr("axis") or node.attr("axis") or len(gather.operands[1].shape or ()) != 1:
         return None
     parts = emit_at(node.opset, node, [gather.operands[1], *node.inputs[1:]])
-    return [core.guard(op("Gather", gather.x, part), gather.guards) for part in parts]
+    return [core.on_failure(op("Gather", gather.x, part), gather.failure_message) for part in parts]
 
 
 def _transpose_product(identities: Identities, node: Node) -> Rewritten:

@@ -45,7 +45,7 @@ class CopyHooks:
 class Copy:
     """A copy in `graph` of the nodes that `originals` depend on. `run` makes it, and `copy[value]` is a value's copy.
 
-    `within` and `rules` choose the nodes, as for `Live`.
+    `within` and `custom_gradients` choose the nodes, as for `Live`.
     """
 
     current: Node  # the original node that is being copied
@@ -57,10 +57,10 @@ class Copy:
         hooks: Sequence[CopyHooks] = (),
         *,
         within: Frame | None = None,
-        rules: bool = True,
+        custom_gradients: bool = True,
     ) -> None:
         self.graph, self.originals = graph, list(originals)
-        self.live = Live(self.originals, within=within, rules=rules)
+        self.live = Live(self.originals, within=within, custom_gradients=custom_gradients)
         self._copies: dict[Value, Value] = {}
         self._frames: dict[Frame, Frame] = {}
         self._pending_rules: list[tuple[CustomGradient, Node]] = []
@@ -96,7 +96,7 @@ class Copy:
         self._copy_nodes(*frames)
         # Users' gradient rules go last, since one may read values that were made after its node.
         for rule, node in self._pending_rules:
-            node.rule = self._copy_rule(rule, node)
+            node.custom_gradient = self._copy_rule(rule, node)
 
     def inputs_of(self, node: Node) -> tuple[Value | None, ...]:
         """The copies of the inputs of an original node."""
@@ -105,8 +105,8 @@ class Copy:
     def copy_node(self, node: Node) -> Sequence[Value]:
         """Copies a node that has no subgraphs, without calling `before_node` and `after_node`."""
         copy = node.moved(self.inputs_of(node), self.graph.frame)
-        if node.rule and self.live.rules:
-            self._pending_rules.append((node.rule, copy))
+        if node.custom_gradient and self.live.custom_gradients:
+            self._pending_rules.append((node.custom_gradient, copy))
         for y in node.outputs:
             copy.outputs.append(Value(self.graph, y._name, y._type, "result", copy))
         return self.graph.rewrite(copy) if self.graph.rewrite else tuple(copy.outputs)

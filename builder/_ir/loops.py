@@ -118,7 +118,7 @@ class LoopInvariantSizes:
     """Finds the sizes in a body that are the same in every iteration: those that values outside it have too."""
 
     def __init__(self, body: Body) -> None:
-        reached = Live(body.outputs, within=body, rules=True).leaves
+        reached = Live(body.outputs, within=body, custom_gradients=True).leaves
         outer = [value for value in reached if value._frame is not body]
         self._body = body
         self._outer = [*body.initial.values(), *body.sources.values(), *outer]

@@ -18,4 +18,4 @@ class Metadata:
     notes: dict[str, str] = Factory(dict)  # the doc strings of an imported model's weights
     outputs: dict[str, Value] = Factory(dict)  # of an imported model
     foreign: dict[Node, None] = Factory(dict)  # an ordered set
-    custom_rules: dict[str, Callable[..., Any]] = Factory(dict)  # by qualified op
+    gradient_rules: dict[str, Callable[..., Any]] = Factory(dict)  # by qualified op

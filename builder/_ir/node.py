@@ -91,10 +91,10 @@ class Node:
     frame: Frame
     origin: Origin
     branches: tuple[Frame, ...] = ()  # then and else, for an If
-    guards: str | None = None  # for a node that is there to fail on bad data: what the failure means
+    failure_message: str | None = None  # what to tell the user if this node fails on bad data
     stops_gradient: bool = False
     body: Body | None = None  # for a Loop, whose inputs are its count and condition, or a Scan
-    rule: CustomGradient | None = None
+    custom_gradient: CustomGradient | None = None  # a user's gradient rule, in place of the op's own
     source: onnx.NodeProto | None = None  # an imported node's name and doc string, or a whole foreign node
     inline: Callable[[Node], Sequence[Value]] | None = None  # for a call of a local function: emits its body
     update: StatisticsUpdate | None = None  # takes effect only if this node's result is read
@@ -106,9 +106,9 @@ class Node:
         self.op = self.schema.op
 
     def moved(self, inputs: tuple[Value | None, ...], frame: Frame) -> Node:
-        """The same node on other inputs, with no outputs yet, and without subgraphs or a user's rule."""
+        """The same node on other inputs, with no outputs yet, and without subgraphs or a custom gradient."""
         copy = Node(self.schema, self.opset, inputs, self.attrs, frame, self.origin)
-        copy.guards, copy.stops_gradient = self.guards, self.stops_gradient
+        copy.failure_message, copy.stops_gradient = self.failure_message, self.stops_gradient
         copy.source, copy.inline = self.source, self.inline
         return copy
 

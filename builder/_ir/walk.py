@@ -11,7 +11,7 @@ class Live:
     """The values and nodes that `outputs` depend on. Of an If or a loop, only the outputs that are read count.
 
     The walk enters neither nodes made before the serial `since` nor those outside the frame `within`, and
-    goes no further than `ends`. With `rules`, it also keeps what users' gradient rules need.
+    goes no further than `ends`. With `custom_gradients`, it also keeps what users' gradient rules need.
     """
 
     def __init__(
@@ -20,11 +20,11 @@ class Live:
         since: int = 0,
         within: Frame | None = None,
         *,
-        rules: bool = False,
+        custom_gradients: bool = False,
         ends: Container[Value] = frozenset(),
     ) -> None:
         self.values: dict[Value, None] = {}  # an ordered set
-        self.rules = rules
+        self.custom_gradients = custom_gradients
         self._ends: list[Value] = []
         nodes: set[Node] = set()
         values = self.values
@@ -45,8 +45,8 @@ class Live:
             if node and node not in nodes:
                 nodes.add(node)
                 pending += _controls(node) if node.body else node.inputs
-                if rules and node.rule:
-                    pending += node.rule.targets + node.rule.outputs
+                if custom_gradients and node.custom_gradient:
+                    pending += node.custom_gradient.targets + node.custom_gradient.outputs
         self.nodes = sorted(nodes, key=attrgetter("serial"))
         self._by_frame: dict[Frame, list[Node]] = {}
         for node in self.nodes:

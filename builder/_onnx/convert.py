@@ -148,7 +148,7 @@ class _ToOpset(CopyHooks):
         for new, old in zip(results, node.outputs, strict=True):
             new._name, new._type = old.name, old._type if new.dtype == old.dtype else new._type
         assert results[0]._node
-        results[0]._node.guards, results[0]._node.source = node.guards, node.source
+        results[0]._node.failure_message, results[0]._node.source = node.failure_message, node.source
         return results
 
     def _check_frames(self, node: Node) -> Sequence[Value]:

@@ -31,4 +31,4 @@ def refuse_if_known(wrong: Value, problem: str) -> None:
 def _zero_or_fail(wrong: Value, problem: str) -> Value:
     if wrong._type.numbers == (False,):
         return size_value(wrong, 0)
-    return core.guard(op("Gather", [0], wrong.astype("int64")), problem)
+    return core.on_failure(op("Gather", [0], wrong.astype("int64")), problem)

@@ -12,18 +12,18 @@ from builder._ir.value import Value
 
 
 def scatter_along(
-    g: Value, positions: Value, axis: int, size: Any, *, repeats: bool, guards: str | None = None
+    g: Value, positions: Value, axis: int, size: Any, *, repeats: bool, failure_message: str | None = None
 ) -> Value:
     """Zeros with `size` along `axis`, to which each slice of `g` is added at its position."""
     sizes = core.dims(g)
     line = positions.reshape([sizes[axis] if other == axis else 1 for other in range(g.ndim)])
     return scatter_into_zeros(
-        [*sizes[:axis], size, *sizes[axis + 1 :]], shapes.expand_like(line, g), g, axis, repeats, guards
+        [*sizes[:axis], size, *sizes[axis + 1 :]], shapes.expand_like(line, g), g, axis, repeats, failure_message
     )
 
 
 def scatter_into_zeros(
-    shape: Value | core.Dims, indices: Value, g: Value, axis: int, repeats: bool, guards: str | None
+    shape: Value | core.Dims, indices: Value, g: Value, axis: int, repeats: bool, failure_message: str | None
 ) -> Value:
     """Zeros of `shape`, to which each element of `g` is added at its index along `axis`.
 
@@ -33,7 +33,7 @@ def scatter_into_zeros(
     updates = widened(g) if repeats else g
     zeros = core.full(g._graph, shape, 0, updates.dtype)
     summed = op("ScatterElements", zeros, indices, updates, axis=axis, reduction="add" if repeats else None)
-    return core.guard(summed, guards).astype(g.dtype)
+    return core.on_failure(summed, failure_message).astype(g.dtype)
 
 
 def add_at(updates: Value, positions: Value, axis: int, size: Any) -> Value:

@@ -1,21 +1,17 @@
-"""The traits of the standard ops. Analyses and passes ask here, so that a new op is listed once."""
+"""The traits of the standard ops. Analyses and passes ask here, so that a new op is listed once.
+
+Whether an op is random is not listed: `Schema.deterministic` tells.
+"""
 
 
 def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Each element of the result depends on the element at its place in the first input.
-UNARY = _ops(
-    """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor Gelu HardSigmoid HardSwish
-    LeakyRelu Log Log1p Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish
-    Tan Tanh ThresholdedRelu"""
-)
-# Each element of the result depends on the elements at its place in all inputs, which broadcast.
+# The op is elementwise over several inputs, which broadcast.
 BROADCASTING = _ops(
     "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"
 )
-ELEMENTWISE = UNARY | BROADCASTING
 
 # The result shares the memory of the first input.
 VIEWS = _ops("Flatten Identity Reshape Squeeze Unsqueeze")
@@ -44,5 +40,3 @@ WINDOWED = _ops("AveragePool Conv ConvInteger ConvTranspose LpPool MaxPool")
 RECURRENT = _ops("GRU LSTM RNN")
 LOSSES = _ops("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
 CONTROL_FLOW = _ops("If Loop Scan")
-# The op draws numbers at every run, and takes a seed. Dropout draws only in training mode.
-RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

@@ -17,7 +17,12 @@ Rewrites = Sequence[Rewrite | CopyHooks]
 
 @collector_paused()
 def run_pass(
-    source: Graph, outputs: Iterable[Value], rewrites: Rewrites, *, opset: int | None = None, rules: bool = False
+    source: Graph,
+    outputs: Iterable[Value],
+    rewrites: Rewrites,
+    *,
+    opset: int | None = None,
+    custom_gradients: bool = False,
 ) -> Copy:
     """Copies what `outputs` depend on into a new graph, and applies `rewrites` on the way.
 
@@ -25,7 +30,8 @@ def run_pass(
     a replacement are offered too, so a rewrite must not match its own result. Returning `node.outputs` keeps the node,
     and hides it from the later rewrites.
 
-    Users' gradient rules are copied only with `rules`. Branches that are still open are copied as if they were taken.
+    Users' gradient rules are copied only with `custom_gradients`. Branches that are still open are copied as if they
+    were taken.
     """
     graph = Graph(opset or source.opset, source.seed)
     graph.metadata.header, graph.verifier = source.metadata.header, source.verifier
@@ -38,7 +44,7 @@ def run_pass(
                 return results
         return node.outputs
 
-    copy = Copy(graph, outputs, [*hooks, _NewLeaves()], rules=rules)
+    copy = Copy(graph, outputs, [*hooks, _NewLeaves()], custom_gradients=custom_gradients)
     copy[source.random_key] = graph.random_key
     graph.rewrite = rewrite
     copy.copy_leaves()  # their order is that of the model's inputs

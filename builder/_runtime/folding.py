@@ -18,7 +18,7 @@ from verify._exports import Array
 
 def fold(graph: Graph, outputs: Iterable[Value], *, training: bool) -> Copy:
     """Copies what `outputs` need, with the training switch fixed and the branches that are never taken left out."""
-    return run_pass(graph, outputs, folding(graph, training=training), rules=training)
+    return run_pass(graph, outputs, folding(graph, training=training), custom_gradients=training)
 
 
 def folding(graph: Graph, *, training: bool, frozen: Mapping[str, Array] | None = None) -> Rewrites:

@@ -151,8 +151,8 @@ def explained(action: str, error: Exception, nodes: Mapping[str, Node]) -> Excep
     if not named:
         return RunError(f"onnxruntime could not {action} the graph: {text}")
     node, reason = named[-1], text.rpartition("Status Message: ")[2]
-    if node.guards and action == "run":
-        return FeedError(f"{node.origin}: {node.guards}")
+    if node.failure_message and action == "run":
+        return FeedError(f"{node.origin}: {node.failure_message}")
     return RunError(f"onnxruntime could not {action} {node}: {reason}")
 
 

@@ -146,10 +146,10 @@ def _label_losses(
     valid = labels != ignore_index
     indices = core.guarded_indices(where(valid, labels, 0), classes)
     meaning = f"a label is out of range. Keep labels from 0 to {classes - 1}, or equal to ignore_index={ignore_index}."
-    losses = -core.guard(op("GatherElements", logs, indices.unsqueeze(axis), axis=axis), meaning).squeeze(axis)
+    losses = -core.on_failure(op("GatherElements", logs, indices.unsqueeze(axis), axis=axis), meaning).squeeze(axis)
     counted = valid.astype(logs.dtype)
     if weights is not None:
-        counted = counted * core.guard(op("Gather", weights, indices), meaning)
+        counted = counted * core.on_failure(op("Gather", weights, indices), meaning)
         losses = losses * counted
     if smoothing:
         losses = losses * (1 - smoothing) - _apply_class_weights(logs, axis, weights).mean(axis) * smoothing

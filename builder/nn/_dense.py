@@ -182,7 +182,7 @@ class Embedding(WeightedLayer):
             self._fail(f'needs integer indices, not {x._type}. Declare its input as "int64"')
         indices = x.astype("int64")
         meaning = f"an index into {self._name!r} is out of range. Keep indices from 0 to {self._rows - 1}."
-        rows = core.guard(op("Gather", self.weight, core.guarded_indices(indices, self._rows)), meaning)
+        rows = core.on_failure(op("Gather", self.weight, core.guarded_indices(indices, self._rows)), meaning)
         if self._padding_idx is None:
             return rows
         return where((indices == self._padding_idx).unsqueeze(-1), core.stop_gradient(rows), rows)

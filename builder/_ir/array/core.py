@@ -141,8 +141,8 @@ def guarded_indices(indices: Value, limit: int | Dim) -> Value:
     return op("Where", indices < 0, limit, indices)
 
 
-def guard(gathered: Value, meaning: str | None) -> Value:
-    """Sets the message that the user gets if the node that makes `gathered` fails at run time."""
-    assert gathered._node
-    gathered._node.guards = meaning
-    return gathered
+def on_failure(result: Value, message: str | None) -> Value:
+    """Sets the message that the user gets if the node that makes `result` fails at run time."""
+    assert result._node
+    result._node.failure_message = message
+    return result

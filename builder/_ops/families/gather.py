@@ -32,7 +32,8 @@ def gather(node: Node, g: Value) -> Value:
     axis, sizes = core.normal_axis(data, node.attr("axis")), core.dims(data)
     if indices.shape is None or indices.ndim != 1:
         g = g.reshape([*sizes[:axis], indices.size, *sizes[axis + 1 :]])
-    return scatter_along(g, indices, axis, sizes[axis], repeats=_may_repeat(indices, sizes[axis]), guards=node.guards)
+    repeats = _may_repeat(indices, sizes[axis])
+    return scatter_along(g, indices, axis, sizes[axis], repeats=repeats, failure_message=node.failure_message)
 
 
 @gradient("GatherElements")
@@ -40,7 +41,7 @@ def gather_elements(node: Node, g: Value) -> Value:
     data, indices = node.operands
     axis = node.attr("axis")
     repeats = indices.shape is None or indices.shape[axis] != 1
-    return scatter_into_zeros(core.shape_of(data), indices, g, axis, repeats, node.guards)
+    return scatter_into_zeros(core.shape_of(data), indices, g, axis, repeats, node.failure_message)
 
 
 @gradient("GatherND")

@@ -41,5 +41,5 @@ def emit_again(node: Node, inputs: Sequence[Any], **changed: Any) -> Sequence[Va
     """The node's op on other inputs, with some attributes changed, or removed by None."""
     results = emit_at(node.opset, node, inputs, **changed)
     if (made := results[0]._node) and made.op == node.op:
-        made.guards, made.source = node.guards, node.source
+        made.failure_message, made.source = node.failure_message, node.source
     return results

@@ -160,7 +160,7 @@ class RowDependence:
         return reachable(made, edges)
 
     def _mixes(self, node: Node) -> bool:
-        if node.frames or node.op in ("Shape", "Size") or _is_guard(node):
+        if node.frames or node.op in ("Shape", "Size") or _is_assertion(node):
             return False
         if len(self.row_axes(node.y)) > 1 or self.drops_rows(node) or self._groups_rows(node):
             return True
@@ -182,12 +182,12 @@ def _carries_data(source: Value, value: Value) -> bool:
     node = value._node
     if node is None:
         return True
-    return not (node.op in ("Shape", "Size") or _is_guard(node) or (node.branches and source is node.x))
+    return not (node.op in ("Shape", "Size") or _is_assertion(node) or (node.branches and source is node.x))
 
 
-def _is_guard(node: Node) -> bool:
+def _is_assertion(node: Node) -> bool:
     """Whether the node is a run-time assertion: it fails on bad data, and else gives a constant."""
-    return node.guards is not None and node.x._array is not None and node.x._array.size == 1
+    return node.failure_message is not None and node.x._array is not None and node.x._array.size == 1
 
 
 def _is_index(source: Value, value: Value) -> bool:

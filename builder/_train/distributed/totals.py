@@ -49,7 +49,9 @@ class Totals:
         self.rank_dependent = rank_dependent(live)
         self.all: dict[Value, Total] = {}  # by local value
         self._row_dependent = live.downstream(cut)
-        self.trained = live.downstream([*weights, *(y for node in live.nodes if node.rule for y in node.outputs)])
+        self.trained = live.downstream(
+            [*weights, *(y for node in live.nodes if node.custom_gradient for y in node.outputs)]
+        )
         self._in_loss = Live([loss]).values
         self._selected = live.downstream([node.y for node in live.nodes if node.op in traits.SELECTIONS])
         self._batch = _symbols(value._type.shape[axis] for value, axis in cut.items() if value._type.shape)
@@ -111,7 +113,12 @@ class Totals:
         return value in self._row_dependent and value not in self._joint and value not in self._reduced
 
     def _is_function_of_totals(self, node: Node) -> bool:
-        if node.frames or node.rule or not node.schema.deterministic or not all(map(has_fixed_shape, node.outputs)):
+        if (
+            node.frames
+            or node.custom_gradient
+            or not node.schema.deterministic
+            or not all(map(has_fixed_shape, node.outputs))
+        ):
             return False
         varying = [x for x in node.operands if x in self.rank_dependent]
         return any(x in self._row_dependent for x in varying) and all(

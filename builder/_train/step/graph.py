@@ -55,7 +55,7 @@ class StepGraph:
 
         with self.graph.marking("backward"):
             self.seed = core.full_like(self.loss, 1)
-        self.has_custom_gradients = any(node.rule for node in copy.live.nodes)
+        self.has_custom_gradients = any(node.custom_gradient for node in copy.live.nodes)
         self.grads = grads = backward(self.graph, [(self.loss, self.seed)], [copy[weight] for weight in groups])
         _check_reached(chosen, {weight.name for weight in grads})
         self.trained = {copy[weight]: group for weight, group in groups.items() if copy[weight] in grads}
