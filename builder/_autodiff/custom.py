@@ -115,7 +115,7 @@ def _attach(graph: Graph, node: Node, xs: Sequence[Value | None], build: Callabl
                 rule.targets.append(x)
                 rule.outputs.append(_checked(lift(graph, gradient, x.dtype), x))
     previous, node.custom_gradient, rule.owner = node.custom_gradient, rule, node
-    graph.journal.record(lambda: setattr(node, "rule", previous))
+    graph.journal.record(lambda: setattr(node, "custom_gradient", previous))
 
 
 def _checked(gradient: Value, x: Value) -> Value:

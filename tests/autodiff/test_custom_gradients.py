@@ -69,3 +69,11 @@ def test_a_custom_op_in_a_loop_needs_a_rule(b):
     b.register_gradient("com.microsoft", "QuickGelu", lambda node, g: g * 3)
     Trainer(loop.result().sum(), optim.SGD(lr=1)).step({})
     assert b.get_weights()["w"] == [-8.5]
+
+
+def test_a_rule_is_rolled_back_with_a_block_that_raises(b):
+    x, c = b.constant(3.0), b.input("c", "bool", [])
+    with pytest.raises(KeyError), b.if_(c):
+        b.custom_gradient(x * x, x, lambda g: g)
+        raise KeyError
+    assert b.run(b.grad(x * x, x)) == [6]

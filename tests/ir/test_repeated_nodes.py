@@ -103,7 +103,7 @@ def test_a_repeat_is_refused_on_a_value_of_another_builder(b):
 
 def test_a_moved_node_keeps_every_field_that_it_should(b):
     node = b.input("x", "float32", [2]).relu()._node
-    made_anew = {"schema", "op", "outputs", "serial", "branches", "body", "rule", "update"}
+    made_anew = {"schema", "op", "outputs", "serial", "branches", "body", "custom_gradient", "update"}
     kept = [field.name for field in fields(Node) if field.name not in made_anew]
     for name in kept:
         setattr(node, name, object())
