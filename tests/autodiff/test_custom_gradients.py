@@ -73,7 +73,11 @@ def test_a_custom_op_in_a_loop_needs_a_rule(b):
 
 def test_a_rule_is_rolled_back_with_a_block_that_raises(b):
     x, c = b.constant(3.0), b.input("c", "bool", [])
-    with pytest.raises(KeyError), b.if_(c):
+
+    def fail_after_a_rule():
         b.custom_gradient(x * x, x, lambda g: g)
         raise KeyError
+
+    with pytest.raises(KeyError), b.if_(c):
+        fail_after_a_rule()
     assert b.run(b.grad(x * x, x)) == [6]
