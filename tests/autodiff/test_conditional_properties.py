@@ -43,6 +43,7 @@ def test_the_repr_builds_the_same_graph(case):
     np.testing.assert_allclose(found, sum(array.sum() for array in case.expected), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_counterexample_shrinks_to_what_it_needs():
     quick = settings(phases=[Phase.generate, Phase.shrink], derandomize=True)
     case = find(conditional_graphs(max_depth=1), lambda case: ".sin()" in repr(case), settings=quick)

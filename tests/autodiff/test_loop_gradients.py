@@ -96,6 +96,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples // 4)
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=3), st.integers(0, 3), st.booleans())
 def test_drawn_nestings(names, trips, symbolic):

@@ -12,6 +12,7 @@ LOG_P = LOGITS - np.log(np.exp(LOGITS).sum(1, keepdims=True))
 LABELS = np.array([[0, 2], [-100, 1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("smoothing", [0, 0.2])
 @pytest.mark.parametrize("weight", [None, [0.5, 1, 3]])

@@ -62,6 +62,7 @@ def nested(b, norm, rows):
 PLACES = [(lambda b, norm, rows: norm(rows), 1), (in_branch, 1), (in_loop, 2), (nested, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "times"), PLACES)
 @pytest.mark.parametrize("abandon", [call for call, _ in PLACES])
 def test_an_unread_call_changes_nothing_and_needs_no_feed(b, x, other, norm, abandon, call, times):

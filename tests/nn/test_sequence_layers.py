@@ -141,6 +141,7 @@ def test_misuse_is_refused_and_leaves_no_weights(b, call, words):
     assert not b.params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 def test_chunks_give_the_state_of_the_whole_sequence(b, kind):
     """The second sequence ends in the first chunk, so it has a length of 0 in the second."""

@@ -151,6 +151,7 @@ def test_a_node_on_which_implementations_disagree_is_refused(function, shape, me
         b.run(gradients, {"x": sample(*shape, dtype="float32")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "lost"), [(9, 0), (10, 0), (9, 1), (9, 2)])
 def test_cofactors_of_larger_matrices(size, lost):
     at = np.random.default_rng(size).standard_normal((2, size, size))

@@ -178,7 +178,15 @@ def build(name, symbolic):
     return b, make(b, *xs), xs, feeds, exports
 
 
-@pytest.mark.parametrize("symbolic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("name", CASES)
+def test_first_derivative(name):
+    """The cheap part of the next test, so that a quick run tries every rule."""
+    b, y, xs, feeds, _ = build(name, symbolic=True)
+    check_derivatives(b, y, xs, feeds, order=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 @pytest.mark.parametrize("name", CASES)
 def test_rule_matches_finite_differences(name, symbolic):
     b, y, xs, feeds, exports = build(name, symbolic)

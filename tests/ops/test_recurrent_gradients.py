@@ -109,6 +109,7 @@ def test_recurrent_gradients(case):
     check_slopes(*case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", GATES)
 @pytest.mark.parametrize("direction", ["reverse", "bidirectional"])
 def test_every_input_at_once_with_ragged_and_empty_sequences(op, direction):

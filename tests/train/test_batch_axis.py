@@ -23,6 +23,7 @@ def assert_cut(b, loss, data, steps, **options):
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", ["TN", "SM", ["sequence_length", "batch_size"], [None, None], [9, "M"]], ids=str)
 def test_time_major_sequences_are_cut_along_their_second_axis(b, names):
     y, last = nn.GRU(3, batch_first=False)(b.input("x", "float32", [*names, 2]))
@@ -32,6 +33,7 @@ def test_time_major_sequences_are_cut_along_their_second_axis(b, names):
         assert_allclose(trainer.predict(value, data, 4), b.run(value, data), atol=1e-6, strict=True)
 
 
+@pytest.mark.slow
 def test_time_major_sequences_with_a_label_each(b):
     pooled = nn.Linear(3)(b.input("x", "float32", ["S", "M", 2])).mean(0)
     loss = losses.cross_entropy(pooled, b.input("y", "int64", ["M"]))

@@ -135,6 +135,7 @@ def other_model(path, **weights):
     Trainer(loss, optim.AdamW()).save_checkpoint(path)
 
 
+@pytest.mark.slow
 def test_a_file_that_does_not_fit_is_refused_and_changes_nothing(path):
     b, trainer = make()
     trainer.save_checkpoint(path)

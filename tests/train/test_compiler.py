@@ -56,6 +56,7 @@ def log(caplog):
     return caplog
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip_norm": 1.0}], ids=["default", "accumulating"])
 @pytest.mark.parametrize("model", [ten_layers, conditional, string_feed, empty_weight, old_opset, custom_gradient])
 def test_profile_times_the_graph_that_step_runs(model, options):

@@ -148,6 +148,7 @@ def test_callbacks_see_the_metrics_and_can_stop_the_run(b):
     assert trainer.state()["optim.step"] == 7
 
 
+@pytest.mark.slow
 def test_the_history_plots_itself(b):
     figure = pytest.importorskip("matplotlib.figure").Figure()
     history = recorder(b)[0].fit({"x": [3], "scale": 1}, epochs=2, validation={"x": [5], "scale": 1})

@@ -24,6 +24,7 @@ def after(steps, b, trainer):
     return b.get_weights()["w"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 1e-3}, {"accumulate": 2}], ids=str)
 @pytest.mark.parametrize(
     "optimizer",

@@ -68,6 +68,7 @@ def test_optimizers_follow_their_formulas(b, optimizer, formula, options, dtype,
     assert_allclose(np.hstack(list(b.get_weights().values())), np.hstack([*expected, plain]), atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [13, 18, 21])
 def test_the_step_is_one_standard_graph(opset):
     b, _, loss, accuracy = classifier(opset)
@@ -148,6 +149,7 @@ def test_a_gradient_penalty_trains_through_a_branch(b):
     assert_array_equal(b.get_weights()["w"], [0.5, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

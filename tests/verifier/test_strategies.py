@@ -45,6 +45,7 @@ def test_no_draw_is_rejected():
     assert len(finished) >= 0.7 * len(started)
 
 
+@pytest.mark.slow
 def test_a_counterexample_shrinks_to_what_it_needs():
     case = smallest(valid_nodes("Conv", opset=21), lambda case: "group" in case.attrs)
     assert repr(case) == (
