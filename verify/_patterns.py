@@ -172,14 +172,17 @@ def _is_usual_variance(mean: PatternValue, power: PatternValue) -> bool:
     listed = _input(mean, 1)
     axes = (listed.type and listed.type.numbers) if listed else mean.attrs.get("axes")
     has_rows = _rank(base) is None or 0 < len(axes or ()) < (_rank(base) or 0)
-    floats = all(map(_is_float, _through_no_ops(base)))
+    dtypes = {x.type.dtype.name for x in _through_no_ops(base) if x.type}
+    floats = dtypes <= {"bfloat16", "float16", "float32"} or dtypes == {"float64"}
     return _number(exponent) == 2 and mean.attrs.get("keepdims", 1) and has_rows and floats
 
 
 def _may_be_transposed(x: PatternValue, but: Sequence[int] | None = None) -> bool:
-    """The optimizer pushes a Transpose through most ops. One in the order `but` does not count."""
+    """The optimizer pushes a Transpose through most ops. A single one in the order `but` does not count."""
     for count, y in enumerate(_upstream(x, lambda y: y.op not in _FIXES_AXES)):
-        if (y.op == "Transpose" and tuple(y.attrs.get("perm", ())) != but) or y.op == CALL or count == _REACH:
+        if y.op == "Transpose" and tuple(y.attrs.get("perm", ())) == but:
+            but = None
+        elif y.op in ("Transpose", CALL) or count == _REACH:
             return True
     return False
 

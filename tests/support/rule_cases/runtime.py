@@ -32,6 +32,13 @@ FAULTS = [
         y = Transpose<perm = [0, 3, 1, 2]>(r) }""",
     ),
     (
+        "transposed_resize",
+        [4, 4, 3, 2],
+        """<int64[4] n = {4, 3, 6, 8}> {
+        s = Transpose<perm = [0, 3, 1, 2]>(x)  t = Transpose<perm = [0, 3, 1, 2]>(s)
+        r = Resize<mode = "linear">(t, , , n)  y = Transpose<perm = [0, 2, 3, 1]>(r) }""",
+    ),
+    (
         "transposed_pad",
         [2, 3],
         "<int64[2] p = {1, 0}, int64[1] a = {0}> { t = Transpose(x)  u = Pad(t, p, , a)  y = Transpose(u) }",
@@ -50,6 +57,13 @@ FAULTS = [
     ("false_normalization", [3, 3], normalization(power=4)),
     ("false_normalization", [3, 3], normalization(difference="Sub(m, x)")),
     ("false_normalization", [3, 3], normalization(kept=0)),
+    (
+        "false_normalization",
+        [3, 3],
+        normalization()
+        .replace("m = ReduceMean(x", "d = Cast<to = 11>(x)  f = Cast<to = 1>(d)  m = ReduceMean(f")
+        .replace("Sub(x", "Sub(f"),
+    ),
     ("fused_rank", [3], "<float[1, 1] c = {1.702}> { m = Mul(x, c)  s = Sigmoid(m)  y = Mul(x, s) }"),
     ("magnified_tail", [3], "<float c = {20}> { m = Sub(x, c)  s = Sigmoid(m)  y = Log(s) }"),
     (
