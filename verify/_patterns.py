@@ -90,19 +90,26 @@ def racing_scatter(y: PatternValue) -> bool:
 def product_by_an_inverse(y: PatternValue) -> bool:
     """`a * (1 / b)` becomes `a / b`, and loses `a` if the node that makes it is removed in the same pass."""
     a, b = _operands(y)
-    first, second = _skip_no_ops(a), _skip_no_ops(b)
-    return (second is not b and _is_inverse(first)) or (first is not a and _is_inverse(second))
+    for factor, other in (a, b), (b, a):
+        if _is_inverse(_skip_no_ops(factor)) and _skip_no_ops(other) is not other:
+            return other.op != "Cast" or not _changes_dtype(other)
+    return False
 
 
 def false_layer_normalization(y: PatternValue) -> bool:
     """`a / sqrt(mean(b ** p) + c)` is fused whatever `p`, `keepdims`, the order of a difference, or the dtypes."""
-    root = _skip_no_ops(_operands(y)[1])
-    if root.op != "Sqrt":
-        return False
-    sums = [x for x in _through_no_ops(_operands(root)[0]) if x.op == "Add"]
-    for mean in (_skip_no_ops(term) for total in sums for term in _operands(total)):
-        if mean.op == "ReduceMean" and (power := _skip_no_ops(_operands(mean)[0])).op == "Pow":
-            return not _is_usual_variance(mean, power)
+    return any(not _is_usual_variance(mean, power) for mean, power in _variances(y))
+
+
+def normalization_scaled_in_float32(y: PatternValue) -> bool:
+    """The fused normalization takes the 16-bit input from before its Cast, which does not fit a float32 scale."""
+    for x in _operands(y):
+        quotients = filter(_is_inverse, _operands(x)) if x.op == "Mul" else [] if _is_inverse(x) else [x]
+        for _, power in (variance for quotient in quotients for variance in _variances(quotient)):
+            centred = _operands(power)[0]
+            base = _operands(centred)[0] if centred.op == "Sub" else centred
+            if base.type and base.type.dtype.itemsize > 2 and _dtypes_behind(base) & {"bfloat16", "float16"}:
+                return True
     return False
 
 
@@ -162,6 +169,21 @@ def quantized_move(y: PatternValue) -> bool:
     return x.op != "DequantizeLinear" and any(value.op and value.may_be_output for value in rounded)
 
 
+def _variances(y: PatternValue) -> Iterator[tuple[PatternValue, PatternValue]]:
+    """The ReduceMean and the Pow, if `y` is `a / sqrt(mean(b ** p) + c)`."""
+    if y.op != "Div" or (root := _skip_no_ops(_operands(y)[1])).op != "Sqrt":
+        return
+    sums = [x for x in _through_no_ops(_operands(root)[0]) if x.op == "Add"]
+    for mean in (_skip_no_ops(term) for total in sums for term in _operands(total)):
+        if mean.op == "ReduceMean" and (power := _skip_no_ops(_operands(mean)[0])).op == "Pow":
+            yield mean, power
+
+
+def _dtypes_behind(x: PatternValue) -> set[str]:
+    """The dtypes of `x` and of what it is cast from."""
+    return {value.type.dtype.name for value in _through_no_ops(x) if value.type}
+
+
 def _is_usual_variance(mean: PatternValue, power: PatternValue) -> bool:
     base, exponent = _operands(power)
     centred = _skip_no_ops(base)
@@ -172,7 +194,7 @@ def _is_usual_variance(mean: PatternValue, power: PatternValue) -> bool:
     listed = _input(mean, 1)
     axes = (listed.type and listed.type.numbers) if listed else mean.attrs.get("axes")
     has_rows = _rank(base) is None or 0 < len(axes or ()) < (_rank(base) or 0)
-    dtypes = {x.type.dtype.name for x in _through_no_ops(base) if x.type}
+    dtypes = _dtypes_behind(base)
     floats = dtypes <= {"bfloat16", "float16", "float32"} or dtypes == {"float64"}
     return _number(exponent) == 2 and mean.attrs.get("keepdims", 1) and has_rows and floats
 
@@ -247,6 +269,11 @@ def _is_stored_number(x: PatternValue) -> bool:
 def _is_neutral(x: PatternValue, op: str) -> bool:
     """A stored number whose value is not tracked may be neutral too."""
     return _is_stored_number(x) and _number(x) in (None, _NEUTRAL[op])
+
+
+def _changes_dtype(y: PatternValue) -> bool:
+    before = _operands(y)[0].type
+    return bool(before and y.type and before.dtype != y.type.dtype)
 
 
 def _is_inverse(y: PatternValue) -> bool:

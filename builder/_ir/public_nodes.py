@@ -12,7 +12,7 @@ from builder._ir.graph import Graph
 from builder._ir.literals import lift
 from builder._ir.node import Node as Inner
 from builder._ir.outputs import read_named
-from builder._ir.value import Value
+from builder._ir.value import MaybeNone, Value
 from builder._ir.walk import Live
 from builder._util.errors import BuildError
 from verify._exports import shapes_differ
@@ -40,7 +40,7 @@ class Node:
         return (self._node.source and self._node.source.name) or self._node.y.name
 
     @property
-    def inputs(self) -> tuple[Value | None, ...]:
+    def inputs(self) -> tuple[Value | MaybeNone, ...]:
         """The inputs, with None for an omitted one. A loop's are its count and condition, or what it scans."""
         return self._node.inputs
 

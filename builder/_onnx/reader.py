@@ -169,6 +169,8 @@ class Reader:
         def is_keepable(node: onnx.NodeProto) -> bool:
             if inner := self.functions.get(function_key(node)):
                 return self._is_keepable(inner)
+            if any(attribute.HasField("sparse_tensor") for attribute in node.attribute):
+                return False  # onnxruntime can crash when it inlines one
             schema = find_schema(node.op_type, self.opset) if node.domain in STANDARD else None
             return bool(
                 schema and (schema.deterministic or schema.op in SUBGRAPH_READERS) and schema.op not in _ALWAYS_INLINED

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from builder._ir.value import Value
 from builder._util.errors import FeedError
 from verify._exports import Array, DType, Size, dtype_name, is_float, shapes_differ, suggestion
 
-Feeds: TypeAlias = Mapping[str, ArrayLike]
+Feeds: TypeAlias = Mapping[str, Any]  # arrays, lists, numbers, tensors or DataFrames, in any mix
 
 
 def check_feeds(feeds: Feeds, known: Mapping[str, Value], needed: Sequence[Value]) -> dict[str, Array]:

@@ -124,6 +124,6 @@ def mistakes() -> None:
     x.shape[0].upper()  # type: ignore[union-attr]
     layer.weight.numpy()  # type: ignore[attr-defined]
     layer.bias.numpy()  # type: ignore[union-attr]
-    b.run(x, {"x": x})  # type: ignore[dict-item]
+    b.run(x, [x])  # type: ignore[call-overload]
     nn.Linear(2.5)  # type: ignore[arg-type]
     optim.Cosine(10, 0.1)  # type: ignore[call-arg]

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 from helpers import all_nodes, run_model
-from onnx.inliner import inline_local_functions
 from onnx.numpy_helper import from_array
 
 import builder
@@ -49,12 +48,15 @@ def holding(tensor, place="initializer"):
     return model
 
 
+def attributes(body):
+    return [attribute for node in all_nodes(body) for attribute in node.attribute]
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
 def test_a_sparse_tensor_is_read_as_a_dense_one(place, indices):
     model = builder.simplify(holding(sparse([2, 3], indices, [4, 5]), place))
-    # onnxruntime 1.32 sometimes crashes while it inlines a function that holds a sparse Constant.
-    model = inline_local_functions(model)
+    assert not any(a.HasField("sparse_tensor") for body in (model.graph, *model.functions) for a in attributes(body))
     assert run_model(model, {"x": np.float32(2)})["y"].tolist() == [[0, 8, 0], [0, 0, 10]]
 
 

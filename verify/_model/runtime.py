@@ -97,6 +97,13 @@ _fault(
     "onnxruntime's optimizer can fuse this division into a layer normalization, which it only resembles.",
 )
 _fault(
+    "widened_normalization",
+    ["Mul"],
+    patterns.normalization_scaled_in_float32,
+    "A normalization of an input that is cast is cast back before it is scaled.",
+    "onnxruntime's optimizer can fuse this normalization with the Cast of its input, so that the model does not load.",
+)
+_fault(
     "fused_rank",
     ["Mul"],
     patterns.fusion_that_drops_axes,

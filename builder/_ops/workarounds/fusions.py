@@ -19,8 +19,11 @@ def _no_normalization(node: Node) -> Rewritten:
 
 
 @workaround("Mul")
-def _no_quotient(node: Node) -> Rewritten:
-    if not patterns.product_by_an_inverse(PatternValue(node.y)) or node.y.dtype.kind != "f":
+def _no_fused_product(node: Node) -> Rewritten:
+    y = PatternValue(node.y)
+    if node.y.dtype.kind != "f" or not (
+        patterns.product_by_an_inverse(y) or patterns.normalization_scaled_in_float32(y)
+    ):
         return None
     return emit_again(node, [opaque(x) for x in node.operands])
 

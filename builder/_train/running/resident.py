@@ -112,7 +112,7 @@ class ResidentRunner(Runner):
             type(array) is np.ndarray and (name, array.dtype, array.shape) for name, array in feeds.items()
         ]
         if signature == self._signature:
-            return {value.name: feeds[value.name] for value in self.inputs}  # type: ignore[misc]
+            return {value.name: feeds[value.name] for value in self.inputs}
         arrays = self._checked(feeds)
         if signature and all(signature) and all(array is feeds[name] for name, array in arrays.items()):
             self._signature = signature

@@ -64,6 +64,13 @@ FAULTS = [
         .replace("m = ReduceMean(x", "d = Cast<to = 11>(x)  f = Cast<to = 1>(d)  m = ReduceMean(f")
         .replace("Sub(x", "Sub(f"),
     ),
+    (
+        "widened_normalization",
+        [3, 3],
+        normalization()
+        .replace("m = ReduceMean(x", "d = Cast<to = 10>(x)  f = Cast<to = 1>(d)  m = ReduceMean(f")
+        .replace("Sub(x", "Sub(f"),
+    ),
     ("fused_rank", [3], "<float[1, 1] c = {1.702}> { m = Mul(x, c)  s = Sigmoid(m)  y = Mul(x, s) }"),
     ("magnified_tail", [3], "<float c = {20}> { m = Sub(x, c)  s = Sigmoid(m)  y = Log(s) }"),
     (
