@@ -10,14 +10,11 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops import traits
 from builder._ops.versions import Rewritten
 from verify._exports import FLOAT32
 
-# The elementwise ops that are common between convolutions. Any other op reads the image in NCHW order.
-_KEEP_LAYOUT = frozenset(
-    """Abs Add Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Mul Neg Pow PRelu Relu Selu Sigmoid
-    Softplus Sqrt Sub Tanh""".split()  # noqa: SIM905
-)
+_KEEP_LAYOUT = traits.UNARY | traits.ARITHMETIC  # any other op reads the image in NCHW order
 
 
 def is_image(value: Value) -> bool:

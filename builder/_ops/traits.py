@@ -8,10 +8,16 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# The op is elementwise over several inputs, which broadcast.
-BROADCASTING = _ops(
-    "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"
+# The op is elementwise over its first input. Any other inputs are scalars.
+UNARY = _ops(
+    """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Expm1 Floor Gelu HardSigmoid HardSwish
+    LeakyRelu Log Log1p Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish
+    Tan Tanh ThresholdedRelu"""
 )
+# The op is elementwise arithmetic on two inputs, which broadcast.
+ARITHMETIC = _ops("Add Div Mul Pow PRelu Sub")
+# The op is elementwise over several inputs, which broadcast.
+BROADCASTING = ARITHMETIC | _ops("And Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Or Sum Where Xor")
 
 # The result shares the memory of the first input.
 VIEWS = _ops("Flatten Identity Reshape Squeeze Unsqueeze")
