@@ -2,7 +2,7 @@
 
 import { createRequire } from "node:module";
 
-const { chromium } = createRequire(new URL("../examples/browser/", import.meta.url))("playwright-core");
+const { chromium } = createRequire(new URL("../../examples/browser/", import.meta.url))("playwright-core");
 const [executablePath, url, job, folder] = process.argv.slice(2);
 
 const jobs = {
