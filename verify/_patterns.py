@@ -66,6 +66,12 @@ def transposed_pad_with_axes(y: PatternValue) -> bool:
     return _input(y, 3) is not None and _may_be_transposed(_operands(y)[0])
 
 
+def transposed_output_of_gemm(y: PatternValue) -> bool:
+    """A Gemm absorbs the Transposes before and after it, although its own result is an output of the graph."""
+    x = _skip_no_ops(_operands(y)[0])
+    return x.op == "Gemm" and x.may_be_output and any(map(_may_be_transposed, _operands(x)[:2]))
+
+
 def gather_of_a_range(y: PatternValue) -> bool:
     """The pair becomes a Slice, which reads negative bounds in another way and passes over those out of range."""
     return _skip_no_ops(_operands(y)[1]).op == "Range"

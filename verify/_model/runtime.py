@@ -67,6 +67,13 @@ _fault(
     18,
 )
 _fault(
+    "transposed_output",
+    ["Transpose"],
+    patterns.transposed_output_of_gemm,
+    "The input is no output of the graph that a Gemm makes from a transposed operand.",
+    "onnxruntime's optimizer can fuse this Transpose into the Gemm, and lose the Gemm's own output.",
+)
+_fault(
     "gathered_range",
     ["Gather"],
     patterns.gather_of_a_negative_range,

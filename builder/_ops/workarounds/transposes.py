@@ -4,7 +4,7 @@ from builder._ir.array import core, shapes
 from builder._ir.node import Node
 from builder._ops.families.slicing import pads_of_every_axis
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.common import PatternValue
+from builder._ops.workarounds.common import PatternValue, with_opaque_input
 from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import patterns
 
@@ -23,6 +23,11 @@ def _resize_after_flattening(node: Node) -> Rewritten:
     if not patterns.transposed_resize(PatternValue(node.y)):
         return None
     return emit_again(node, [shapes.reshape_like(core.op("Flatten", node.x, axis=0), node.x), *node.inputs[1:]])
+
+
+@workaround("Transpose")
+def _keep_the_gemm(node: Node) -> Rewritten:
+    return with_opaque_input(node, 0) if patterns.transposed_output_of_gemm(PatternValue(node.y)) else None
 
 
 @workaround("Pad")

@@ -109,6 +109,14 @@ def test_a_quantization_leaves_an_earlier_output_alone(b):
     assert_close([found["kept"], found["y"]], [data, np.round(data.T * 2) / 2])
 
 
+def test_a_product_and_its_transpose_are_both_outputs(b):
+    x, data = b.input("x", "float32", [2, 3]), sample(2, 3, dtype="float32")
+    product = b.op.Gemm(x.T, x * x)
+    outputs, expected = {"product": product, "transposed": product.T}, data.T @ (data * data)
+    for found in b.run(outputs, {"x": data}), run_model(b.to_onnx(outputs), {"x": data}):
+        assert_close(found.values(), [expected, expected.T])
+
+
 def test_positions_past_a_table_are_an_error(b):
     x = b.input("x", "float32", ["T"])
     y = b.op.Gather(np.float32([1, 2, 3]), b.op.Range(0, x.length(0), 1))

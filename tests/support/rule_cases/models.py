@@ -115,6 +115,11 @@ MODELS = [
         "round an output",
         main("t = Neg (x) u = Transpose (t) y = QuantizeLinear (u, s)", "t, y", "<float s = {0.5}>"),
     ),
+    (
+        "runtime.transposed_output",
+        "lose the Gemm's own output",
+        parse("g (float[2, 2] x) => (p, y) { t = Transpose (x) p = Gemm (x, t) y = Transpose (p) }"),
+    ),
     ("op.experimental", "ImageScaler", main("y = ImageScaler (x)")),
     ("op.attribute_repeated", "axis", main("y = Softmax <axis = 0, axis = 0> (x)")),
     ("op.attribute_type", "alpha is 1, of the type INT", main("y = Elu <alpha = 1> (x)")),
