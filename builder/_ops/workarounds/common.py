@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from builder._ir.array import core
@@ -42,7 +42,5 @@ def opaque(x: Value) -> Value:
     return core.op("Sum", x) if is_float(x.dtype) else core.op("Concat", x, axis=0)
 
 
-def with_opaque_input(node: Node, index: int) -> list[Value]:
-    return [
-        *emit_again(node, [opaque(x) if place == index else x for place, x in enumerate(node.inputs) if x is not None])
-    ]
+def with_opaque_input(node: Node, index: int) -> Sequence[Value]:
+    return emit_again(node, [*node.inputs[:index], opaque(node.operands[index]), *node.inputs[index + 1 :]])

@@ -117,6 +117,13 @@ def test_a_product_and_its_transpose_are_both_outputs(b):
         assert_close(found.values(), [expected, expected.T])
 
 
+def test_a_barrier_keeps_omitted_inputs_in_their_places(b):
+    x, zero = b.input("x", "float32", [4, 4]), np.int8(3)
+    rounded = b.op.DequantizeLinear(b.op.QuantizeLinear(x, 0.25, zero), 0.25, zero)
+    y, data = b.op.Slice(rounded, [1], [3], None, [1]), np.arange(16, dtype="float32").reshape(4, 4)
+    assert_close([b.run(y, {"x": data}), run_model(b.to_onnx({"y": y}), {"x": data})["y"]], [data[1:3]] * 2)
+
+
 def test_positions_past_a_table_are_an_error(b):
     x = b.input("x", "float32", ["T"])
     y = b.op.Gather(np.float32([1, 2, 3]), b.op.Range(0, x.length(0), 1))
