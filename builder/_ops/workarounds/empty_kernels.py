@@ -34,24 +34,24 @@ def _assert_nonempty(node: Node, index: int, first_axis: int) -> Rewritten:
     return _assert_positive(node, index, op("ReduceProd", op("Shape", x)[first_axis:], keepdims=0), problem)
 
 
-@workaround("Conv")
+@workaround("Conv", if_imported=False)
 def _empty_kernel(node: Node) -> Rewritten:
     return None if node.attr("kernel_shape") else _assert_nonempty(node, 1, 2)
 
 
-@workaround("ConvInteger", "QLinearConv")
+@workaround("ConvInteger", "QLinearConv", if_imported=False)
 def _empty_quantized_weight(node: Node) -> Rewritten:
     return _assert_nonempty(node, 3 if node.op == "QLinearConv" else 1, 0)
 
 
-@workaround("ConvTranspose")
+@workaround("ConvTranspose", if_imported=False)
 def _empty_volume(node: Node) -> Rewritten:
     """Only the kernel for three or more spatial axes is at fault."""
     flat = any(each.shape is not None and each.ndim < 5 for each in node.operands[:2])
     return None if flat else _assert_nonempty(node, 0, 2)
 
 
-@workaround("InstanceNormalization", "RoiAlign")
+@workaround("InstanceNormalization", "RoiAlign", if_imported=False)
 def _empty_image(node: Node) -> Rewritten:
     return _assert_nonempty(node, 0, 2)
 
@@ -64,7 +64,7 @@ def _empty_diagonal(node: Node) -> Rewritten:
     return None
 
 
-@workaround("STFT")
+@workaround("STFT", if_imported=False)
 def _empty_frame(node: Node) -> Rewritten:
     """Checks a frame length that is known only at run time. The verifier refuses a fixed length of 0."""
     window, length = node.input(2), node.input(3)
@@ -76,7 +76,7 @@ def _empty_frame(node: Node) -> Rewritten:
     return _assert_positive(node, 1, length, problem)
 
 
-@workaround("Unique")
+@workaround("Unique", if_imported=False)
 def _empty_slices(node: Node) -> Rewritten:
     x, axis = node.x, node.attr("axis")
     if axis is None or not _may_be_empty(x) or (x.shape is not None and x.ndim == 1):

@@ -168,3 +168,11 @@ def test_raw_recurrences_refuse_an_empty_input():
 def test_an_elman_network_takes_no_rows(b):
     y, h = nn.RNN(3, batch_first=True)(b.input("x", "float32", ["N", "T", 2]))
     assert [array.shape for array in b.run([y, h], {"x": np.zeros((0, 4, 2))})] == [(0, 4, 3), (1, 0, 3)]
+
+
+def test_an_imported_node_gains_no_assertion_in_an_export():
+    text = "g (float[N, 2, H] x) => (float[N, 2, H] y) <float[2] s = {1, 1}> { y = InstanceNormalization(x, s, s) }"
+    b = Builder.from_onnx(model_from(text))
+    assert op_types(b.to_onnx(b.outputs)) == ["InstanceNormalization"]
+    with pytest.raises(FeedError, match="empty"):
+        b.run(b.outputs["y"], {"x": np.zeros((1, 2, 0))})
