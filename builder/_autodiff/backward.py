@@ -18,7 +18,7 @@ from builder._ir.walk import Live, passed_to, reachable
 from builder._ops import traits
 from builder._ops.broadcast import sum_to
 from builder._ops.cotangents import as_cotangent, widened_node, zeros_like
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.decompositions import DECOMPOSITIONS, decompose
 from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, ZERO
 from builder._ops.versions import Unsupported, step_towards
 from builder._util.errors import MissingGradientError
@@ -128,7 +128,7 @@ class _BackwardPass:
         since = next_serial()
         results = node.inline(here) if node.inline else step_towards(here, max(node.opset, BASE_OPSET))
         if results is None and node.op in DECOMPOSITIONS and node.op not in {*INPUT_RULES, *JOINT_RULES}:
-            results = DECOMPOSITIONS[node.op](here)
+            results = decompose(here)
         if results is None:
             return None
         sources = {graph.read(x): x for x in wanted}

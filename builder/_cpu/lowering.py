@@ -12,7 +12,7 @@ from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewrite, Rewritten, Unsupported, step_towards
 from builder._passes.driver import by_op, run_pass, shaped_like_outputs
 from builder._passes.keyed_random import keyed_random
@@ -67,7 +67,7 @@ class _Differentiated(CopyHooks):
 
 
 def _decompose(node: Node) -> Rewritten:
-    return _upgrade(node) or shaped_like_outputs(DECOMPOSITIONS[node.op](node), node)
+    return _upgrade(node) or shaped_like_outputs(decompose(node), node)
 
 
 def _upgrade(node: Node) -> Rewritten:

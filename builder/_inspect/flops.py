@@ -9,7 +9,7 @@ from builder._ir.node import Frame, Node, next_serial
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ops import traits
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.decompositions import decompose
 from verify._exports import Size, is_float, product, unknown
 
 # Their work is far from one operation an element, and depends on the algorithm.
@@ -61,7 +61,7 @@ def _einsum(node: Node) -> Amount:
         return Amount(0, True)
     graph, since = node.y._graph, next_serial()
     with graph.inside(node.frame), graph.deriving(node.origin):
-        live = Live(DECOMPOSITIONS["Einsum"](node), since)
+        live = Live(decompose(node), since)
     return total(map(Flops(live), live.nodes))
 
 

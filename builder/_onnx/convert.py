@@ -15,9 +15,9 @@ from builder._onnx.apply_workarounds import KeepDropoutMasks, Workarounds
 from builder._onnx.header import all_nodes
 from builder._onnx.reader import STANDARD
 from builder._onnx.writer import Store, Writer, embed
-from builder._ops.decompositions import DECOMPOSITIONS
+from builder._ops.decompositions import DECOMPOSITIONS, decompose
 from builder._ops.versions import Unsupported, emit_at, step_towards
-from builder._passes.driver import run_pass
+from builder._passes.driver import run_pass, shaped_like_outputs
 from builder._passes.keyed_random import add_seed, is_random, keyed_random
 from builder._util.errors import BuildError, ConversionError
 from verify import VerifyError
@@ -126,12 +126,12 @@ class _ToOpset(CopyHooks):
         if schema is node.schema:
             return node.outputs
         if schema is None and node.op in DECOMPOSITIONS:
-            results = DECOMPOSITIONS[node.op](node)
+            results = decompose(node)
         else:
             results = step_towards(node, opset) or self._emit_again(node, node.inputs)
         if [y.dtype for y in results] != [y.dtype for y in node.outputs]:
             raise Unsupported("Its outputs would have other dtypes.")
-        return [core.shaped_like(new, old) for new, old in zip(results, node.outputs, strict=True)]
+        return shaped_like_outputs(results, node)
 
     def _call(self, node: Node, inline: Callable[[Node], Sequence[Value]]) -> Sequence[Value]:
         """Inlines a local function. An export at the same opset keeps the call, unless the body needs a workaround."""

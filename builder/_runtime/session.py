@@ -111,6 +111,9 @@ class Session:
         # A memory pattern saves an allocation for each node, which matters only if all tensors are small.
         results = [y for node in self._nodes.values() for y in node.outputs]
         options.enable_mem_pattern = tuned and all(core.usual_count(y) <= _SMALL for y in results)
+        self._open(written, options, providers, tuned)
+
+    def _open(self, written: Writer, options: Any, providers: Any, tuned: bool) -> None:
         try:
             self._session = open_session(written.model, options, providers, tuned)
         except Exception as error:  # onnxruntime's errors have no base class of their own

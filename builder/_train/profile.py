@@ -12,14 +12,13 @@ from typing import Any, cast, get_args
 import onnx
 from attrs import frozen
 
-from builder._ir.graph import Graph
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._onnx.header import all_nodes
 from builder._onnx.writer import Writer
 from builder._ops import traits
 from builder._runtime.feeds import Feeds
-from builder._runtime.session import Session, explained, open_session, output_name, session_options, write_for_session
+from builder._runtime.session import Session, output_name
 from builder._train.running.runner import Runner
 from builder._train.step.compiler import CompiledStep, compile_step
 from builder._train.step.graph import StepGraph
@@ -59,7 +58,7 @@ def profile(step: StepGraph, runner: Runner, feeds: Feeds, runs: int, threads: i
     with TemporaryDirectory() as folder:
 
         def reload(compiled: CompiledStep) -> Session:
-            load = partial(_ProfiledSession, compiled.session, Path(mkdtemp(dir=folder)), threads, providers)
+            load = partial(_ProfiledSession, Path(mkdtemp(dir=folder)), threads=threads, providers=providers)
             sessions[compiled] = cast(
                 _ProfiledSession, compile_step(step, compiled.outputs, load, compiled.level).session
             )
@@ -76,29 +75,17 @@ def profile(step: StepGraph, runner: Runner, feeds: Feeds, runs: int, threads: i
 
 
 class _ProfiledSession(Session):
-    """A session like `original`, which writes the profiler's events and the optimized model to `folder`."""
+    """A session that writes the profiler's events and the optimized model to `folder`."""
 
-    def __init__(
-        self,
-        original: Session,
-        folder: Path,
-        threads: int | None,
-        providers: Any,
-        graph: Graph,
-        outputs: Sequence[Value],
-        *,
-        tuned: bool = False,
-    ) -> None:
-        self._written = write_for_session(graph, {output_name(index): value for index, value in enumerate(outputs)})
-        self.inputs, self.weights, self._nodes = original.inputs, original.weights, self._written.nodes
-        options = session_options(threads)
-        options.enable_mem_pattern = original._session.get_session_options().enable_mem_pattern
-        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
-        options.optimized_model_filepath = self._optimized = str(folder / "optimized.onnx")
-        try:
-            self._session = open_session(self._written.model, options, providers, tuned)
-        except Exception as error:  # onnxruntime's errors have no base class of their own
-            raise explained("load", error, self._nodes) from None
+    def __init__(self, folder: Path, *args: Any, **options: Any) -> None:
+        self._folder = folder
+        super().__init__(*args, **options)
+
+    def _open(self, written: Writer, options: Any, providers: Any, tuned: bool) -> None:
+        self._written = written
+        options.enable_profiling, options.profile_file_prefix = True, str(self._folder / "profile")
+        options.optimized_model_filepath = self._optimized = str(self._folder / "optimized.onnx")
+        super()._open(written, options, providers, tuned)
 
     def seconds(self, runs: int, updates: Mapping[str, Shares]) -> list[tuple[Origin, float]]:
         """Ends the profiling, and returns the nodes' times. `updates` names the outputs that are new weights."""

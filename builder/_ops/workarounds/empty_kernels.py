@@ -56,6 +56,14 @@ def _empty_image(node: Node) -> Rewritten:
     return _assert_nonempty(node, 0, 2)
 
 
+@workaround("GRU", "LSTM", if_imported=False)
+def _empty_sequence(node: Node) -> Rewritten:
+    if not _may_be_empty(node.x):
+        return None
+    problem = f"the input of this {node.op} is empty. Give it at least one sequence, one step and one feature."
+    return emit_again(node, [runtime_assert(op("Size", node.x) == 0, problem, node.x), *node.inputs[1:]])
+
+
 @workaround("Einsum")
 def _empty_diagonal(node: Node) -> Rewritten:
     terms = node.attr("equation").replace(".", "").replace(" ", "").partition("->")[0].split(",")
