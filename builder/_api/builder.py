@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
+from builder._api.base import BuilderBase
 from builder._api.conditional import Conditional, open_conditional
 from builder._api.loop import Loop, open_loop, open_scan
 from builder._api.op import Ops
@@ -41,7 +42,7 @@ from builder._util.journal import check_name
 from verify._exports import Array, ModelOrPath, Type, dtype_name, is_float, shapes_differ
 
 
-class Builder:
+class Builder(BuilderBase):
     """An ONNX graph under construction, with its weights and state.
 
     Every node is verified at the call that makes it, and a call that fails changes nothing. `b.op` has every
@@ -65,7 +66,7 @@ class Builder:
     def __init__(self, opset: int = 21, seed: int = 0) -> None:
         if not isinstance(seed, Integral) or seed < 0:
             raise BuildError(f"seed is {seed!r}. Give an int of 0 or more.")
-        self._graph: Graph = Graph(check_opset(opset), int(seed))
+        self._graph = Graph(check_opset(opset), int(seed))
         self._evaluator: Evaluator = Evaluator(self._graph)
         self.op: Ops = Ops(self)
 
