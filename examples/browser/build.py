@@ -6,16 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 from sklearn.datasets import load_digits
 
-from builder import Builder, Trainer, losses, nn, optim
+from builder import Builder, Trainer, Value, losses, nn, optim
 
 HERE = Path(__file__).parent
 RUNTIME = HERE / "node_modules/onnxruntime-web/dist"
+HELD_OUT = 297  # leaves 1,500 images to train on
+
+Arrays = dict[str, np.ndarray]
 
 
-def digits_trainer() -> Trainer:
+def digits_model() -> tuple[Trainer, Value]:
     b = Builder()
     x = b.input("x", "float32", ["N", 1, 8, 8])
     label = b.input("label", "int64", ["N"])
@@ -30,24 +33,50 @@ def digits_trainer() -> Trainer:
         cond.yield_(nn.Linear(10, name="dark")(h))
     logits = cond.result()
 
-    metrics = {"accuracy": (logits.argmax(1) == label).mean(), "bright": bright}
-    return Trainer(losses.cross_entropy(logits, label), optim.AdamW(lr=1e-2), metrics=metrics)
+    return Trainer(losses.cross_entropy(logits, label), optim.AdamW(lr=1e-2), metrics={"bright": bright}), logits
 
 
-def shuffled_digits() -> dict[str, np.ndarray]:
+def split_digits() -> tuple[Arrays, Arrays]:
+    """Returns the images to train on and those that are held out, shuffled."""
     digits = load_digits()
-    order = np.random.default_rng(0).permutation(len(digits.target))
-    return {"x": np.float32(digits.images[order, None] / 16), "label": np.int64(digits.target[order])}
+    parts = np.split(np.random.default_rng(0).permutation(len(digits.target)), [-HELD_OUT])
+    data, held_out = (
+        {"x": np.float32(digits.images[i, None] / 16), "label": np.int64(digits.target[i])} for i in parts
+    )
+    return data, held_out
 
 
-def write_site(folder: Path, trainer: Trainer, data: dict[str, np.ndarray]) -> None:
+def prediction_model(trainer: Trainer, logits: Value) -> onnx.ModelProto:
+    """Returns an export whose trained weights are inputs, so that the page can feed it the latest ones."""
+    model, state = trainer.export({"logits": logits}), trainer.state()
+    for weight in [tensor for tensor in model.graph.initializer if tensor.name in state]:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
+        model.graph.initializer.remove(weight)
+    return model
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    # save_file would let only the owner read it, and a web server often runs as another user.
+    path.unlink(missing_ok=True)
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    path.write_bytes(save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
+
+
+def write_site(folder: Path, trainer: Trainer, data: Arrays) -> None:
+    """Writes the page, the runtime and what page/training.js needs for any model."""
     shutil.copytree(HERE / "page", folder, dirs_exist_ok=True)
     for name in ("ort.wasm.bundle.min.mjs", "ort-wasm-simd-threaded.wasm"):
         shutil.copy(RUNTIME / name, folder)
     onnx.save(trainer.step_model(), folder / "step.onnx")
-    save_file(trainer.state(), folder / "state.safetensors")
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    save_file({name: np.ascontiguousarray(array) for name, array in data.items()}, folder / "data.safetensors")
+    write_arrays(folder / "state.safetensors", trainer.state())
+    write_arrays(folder / "data.safetensors", data)
+
+
+def write_digits_site(folder: Path) -> None:
+    (trainer, logits), (data, held_out) = digits_model(), split_digits()
+    write_site(folder, trainer, data)
+    onnx.save(prediction_model(trainer, logits), folder / "predict.onnx")
+    write_arrays(folder / "held-out.safetensors", held_out)
 
 
 if __name__ == "__main__":
@@ -56,4 +85,4 @@ if __name__ == "__main__":
     folder = parser.parse_args().folder
     if not RUNTIME.is_dir():
         parser.error(f"onnxruntime-web is not installed. Run `npm ci` in {HERE}, or use `make browser`.")
-    write_site(folder, digits_trainer(), shuffled_digits())
+    write_digits_site(folder)

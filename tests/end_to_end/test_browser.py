@@ -60,23 +60,58 @@ def python_steps(trainer, data, epochs, batch_size):
     return steps
 
 
-def test_the_page_trains_the_digits_as_python_does(example, tmp_path):
-    trainer, data = example.digits_trainer(), example.shuffled_digits()
-    example.write_site(tmp_path, trainer, data)
-    seen, steps = in_chromium("page", tmp_path), python_steps(trainer, data, 5, 50)
+@pytest.fixture
+def site(example, tmp_path):
+    example.write_digits_site(tmp_path)
+    return tmp_path
+
+
+def test_the_page_trains_the_digits_as_python_does(example, site):
+    (trainer, _), (data, held_out) = example.digits_model(), example.split_digits()
+    seen, steps = in_chromium("page", site), python_steps(trainer, data, 5, 50)
     dots = seen["dots"]
 
     assert_allclose([dot["loss"] for dot in dots], [step["loss"] for step in steps], rtol=1e-3)
     assert [dot["branch"] for dot in dots] == ["bright" if step["bright"] else "dark" for step in steps]
     assert {dot["branch"] for dot in dots} == {"bright", "dark"}
-    assert seen["drawnEarly"] < len(dots)
-    assert dots[-1]["y"] > dots[0]["y"] + 75  # a factor of ten lower
-    assert seen["status"].startswith("Step 180 of 180")
+    assert dots[-1]["y"] > dots[0]["y"] + 60  # a factor of ten lower
 
-    resumed = example.digits_trainer()
-    resumed.load_state(load_file(tmp_path / "trained.safetensors"))
-    assert resumed.evaluate(data)["accuracy"] > 0.95
+    assert seen["stopped"]["dots"] < len(dots)
+    assert seen["stopped"]["status"] == f"Stopped after step {seen['stopped']['dots']} of 150."
+    assert seen["status"] == "Finished after step 150 of 150."
+    assert seen["focus"] == "train"
+    assert not seen["saveAtFirst"]
+    assert not seen["saveAfterReload"]
+    assert seen["saved"] == "Saved trained.safetensors: the weights and AdamW's state after step 150."
+
+    resumed, logits = example.digits_model()
+    resumed.load_state(load_file(site / "trained.safetensors"))
+    guesses = np.array([logits.builder.run(logits, {"x": image[None]}).argmax() for image in held_out["x"]])
+    accuracy = np.mean(guesses == held_out["label"])
+    assert accuracy > 0.9
+    assert seen["accuracy"].startswith(f"After step 150: {accuracy:.1%} right, of 297 images")
+    assert float(seen["accuracyAtFirst"].split()[3].rstrip("%")) < 30
+    assert [int(caption[0]) for caption in seen["captions"]] == guesses[:12].tolist()
     assert_allclose(resumed.step(data), trainer.step(data), rtol=1e-3)
+
+
+def test_the_chart_is_legible_on_a_phone_and_keeps_small_losses_apart(site):
+    seen = in_chromium("phone", site)
+    assert seen["smallestLabel"] >= 13
+    assert seen["rightmost"] <= 360
+    assert min(np.diff([0, *seen["heights"]])) > 10
+
+
+def test_a_failed_download_names_its_file(site):
+    seen = in_chromium("failures", site)
+    assert len(seen) == 5
+    assert [name for name, status in seen.items() if f"{name} cannot be loaded" not in status] == []
+
+
+def test_the_arrays_have_the_mode_of_the_other_files(example, site):
+    (site / "state.safetensors").chmod(0o600)
+    example.write_digits_site(site)
+    assert {path.stat().st_mode for path in site.glob("*.safetensors")} == {(site / "step.onnx").stat().st_mode}
 
 
 def test_an_embedding_with_cross_entropy_and_any_batch_size(example, b, tmp_path):

@@ -1,15 +1,9 @@
 // Trains any model from its step_model() and state(). Nothing here knows the digits.
 
-import { InferenceSession, Tensor } from "./ort.wasm.bundle.min.mjs";
-import { decode } from "./safetensors.js";
+import { loadModel, loadTensors } from "./files.js";
+import { Tensor } from "./ort.wasm.bundle.min.mjs";
 
-async function download(name) {
-  const response = await fetch(name, { cache: "no-cache" });
-  if (!response.ok) throw new Error(`${name} cannot be fetched (${response.status}). Build the site again.`);
-  return response.arrayBuffer();
-}
-
-function rows({ type, data, dims: [count, ...rest] }, start, size) {
+export function rows({ type, data, dims: [count, ...rest] }, start, size) {
   const end = Math.min(start + size, count);
   const width = data.length / count;
   return new Tensor(type, data.subarray(start * width, end * width), [end - start, ...rest]);
@@ -17,8 +11,8 @@ function rows({ type, data, dims: [count, ...rest] }, start, size) {
 
 export class Training {
   static async load() {
-    const [model, state, data] = await Promise.all(["step.onnx", "state.safetensors", "data.safetensors"].map(download));
-    return new Training(await InferenceSession.create(model), decode(state), decode(data));
+    const files = [loadModel("step.onnx"), loadTensors("state.safetensors"), loadTensors("data.safetensors")];
+    return new Training(...(await Promise.all(files)));
   }
 
   constructor(session, state, data) {
