@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pytest
 from helpers import ROOT
 from numpy.testing import assert_allclose
@@ -86,7 +87,8 @@ def test_the_page_trains_the_digits_as_python_does(example, site):
 
     resumed, logits = example.digits_model()
     resumed.load_state(load_file(site / "trained.safetensors"))
-    guesses = np.array([logits.builder.run(logits, {"x": image[None]}).argmax() for image in held_out["x"]])
+    session = onnxruntime.InferenceSession(resumed.export({"logits": logits}).SerializeToString())
+    guesses = np.array([session.run(None, {"x": image[None]})[0].argmax() for image in held_out["x"]])
     accuracy = np.mean(guesses == held_out["label"])
     assert accuracy > 0.9
     assert seen["accuracy"].startswith(f"After step 150: {accuracy:.1%} right, of 297 images")
@@ -121,5 +123,6 @@ def test_an_embedding_with_cross_entropy_and_any_batch_size(example, b, tmp_path
     tokens = np.random.default_rng(0).integers(7, size=(8 * 30 + 3, 5))
     data = {"ids": tokens, "label": tokens.min(1) % 3}
     example.write_site(tmp_path, trainer, data)
+    (tmp_path / "index.html").write_text("<!doctype html>")
     found = in_chromium("steps", tmp_path)
     assert_allclose(found, [step["loss"] for step in python_steps(trainer, data, 1, 8)], rtol=1e-4)
