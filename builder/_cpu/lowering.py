@@ -12,6 +12,7 @@ from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.contrib.registry import contrib_op
 from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewrite, Rewritten, Unsupported, step_towards
 from builder._passes.driver import by_op, run_pass, shaped_like_outputs
@@ -36,7 +37,8 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value]) ->
             "Conv": partial(_lower_conv, layout, differentiated, graph.weights.arrays),
             "Mul": fuse_gelu,
         }
-        rewrites += [differentiated, differentiated.only(by_op(forms)), differentiated.only(layout.propagate)]
+        rewrites += [differentiated, partial(_decompose_contrib, differentiated)]
+        rewrites += [differentiated.only(by_op(forms)), differentiated.only(layout.propagate)]
     return run_pass(graph, outputs, rewrites, custom_gradients=True)
 
 
@@ -68,6 +70,14 @@ class _Differentiated(CopyHooks):
 
 def _decompose(node: Node) -> Rewritten:
     return _upgrade(node) or shaped_like_outputs(decompose(node), node)
+
+
+def _decompose_contrib(differentiated: _Differentiated, node: Node) -> Rewritten:
+    entry = None if differentiated.copy.current.custom_gradient else contrib_op(node)
+    if entry and not entry.keep_kernel and node.y in differentiated.values:
+        with suppress(Unsupported):  # if the node needs a gradient, the backward pass says why it has none
+            return shaped_like_outputs(entry.decompose(node), node)
+    return None
 
 
 def _upgrade(node: Node) -> Rewritten:

@@ -12,12 +12,14 @@ import onnx
 from attrs import Factory, define, evolve
 from onnx import helper
 
-from builder._ir.foreign import UNKNOWN, UNTYPED, foreign_node
+from builder._ir.foreign import UNKNOWN, UNTYPED, foreign_node, qualified
 from builder._ir.graph import Graph
 from builder._ir.node import Node, next_serial
 from builder._ir.value import Value
+from builder._onnx.foreign_types import output_types
 from builder._onnx.header import all_nodes, function_key
 from builder._onnx.subgraphs import SUBGRAPH_READERS
+from builder._ops.contrib.registry import CONTRIB_OPS
 from builder._util.errors import BuildError
 from builder._util.origin import Origin, layer_of
 from verify._exports import (
@@ -181,9 +183,14 @@ class Reader:
         return self.keepable[key]
 
     def _foreign(self, proto: onnx.NodeProto, inputs: Inputs) -> Sequence[Value]:
-        node = foreign_node(self.graph, self._verbatim(proto), inputs, self.opset, pure=False)
+        pure = qualified(proto.domain, proto.op_type) in CONTRIB_OPS
+        node = foreign_node(self.graph, self._verbatim(proto), inputs, self.opset, pure)
         declared = (self.declared.get(name, onnx.TypeProto()) for name in proto.output)
-        return self._add(node, proto, [type_from_proto(type_, {}) or UNTYPED for type_ in declared])
+        results = self._add(node, proto, [type_from_proto(type_, {}) or UNTYPED for type_ in declared])
+        if results:
+            for y, type_ in zip(node.outputs, output_types(node, self.file.proto.opset_import), strict=True):
+                y._type = type_
+        return results
 
     def _add(self, node: Node, proto: onnx.NodeProto, types: Sequence[Type]) -> Sequence[Value]:
         return self.graph.add(node, types[: len(proto.output)], list(proto.output))

@@ -56,8 +56,9 @@ def test_a_rule_for_a_custom_op_belongs_to_its_builder():
     b.register_gradient("com.microsoft", "QuickGelu", quick_gelu_rule)
     (y,) = b.custom_op("com.microsoft", "QuickGelu", [b.outputs["y"]], {"alpha": 2.0}, outputs=[("float32", [3])])
     check_derivatives(b, y, [b.inputs["x"]], {"x": sample(3, dtype="float32")})
-    with pytest.raises(MissingGradientError, match=r"com.microsoft.QuickGelu.*register_gradient"):
-        other.grad(other.outputs["y"], other.inputs["x"])
+    b.register_gradient("com.microsoft", "QuickGelu", lambda node, g: g * 3)
+    slopes = [each.run(each.grad(each.outputs["y"].sum(), each.inputs["x"])[0], {"x": [0] * 3}) for each in (b, other)]
+    assert [slope.tolist() for slope in slopes] == [[3] * 3, [0.5] * 3]
 
 
 def test_a_custom_op_in_a_loop_needs_a_rule(b):

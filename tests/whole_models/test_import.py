@@ -74,7 +74,7 @@ def test_a_function_that_draws_is_drawn_once():
 
 
 CUSTOM = """g (float[N,2,3] x) => (float[N,2,3] y) %s {
-    h = com.microsoft.Gelu(x)
+    h = com.microsoft.SampleOp(x)
     t = Tanh(h)
     y = Mul(t, w)
 }"""
