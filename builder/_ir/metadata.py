@@ -8,6 +8,7 @@ from attrs import Factory, define
 
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._util.origin import dotted
 
 
 @define(eq=False)
@@ -19,3 +20,12 @@ class Metadata:
     outputs: dict[str, Value] = Factory(dict)  # of an imported model
     foreign: dict[Node, None] = Factory(dict)  # an ordered set
     gradient_rules: dict[str, Callable[..., Any]] = Factory(dict)  # by qualified op
+    modules: dict[str, str] = Factory(dict)  # by the layer of an imported node, the path of its module
+    owners: dict[Value, str] = Factory(dict)  # the modules of imported weights, where their names do not tell
+
+    def module_of(self, value: Value) -> str:
+        """The dotted path of the module that made or holds `value`. It is empty at the top level, or if unknown."""
+        if value._node is None:
+            return self.owners.get(value, value.name.rpartition(".")[0])
+        layer = value._node.origin.layer
+        return self.modules.get(layer) or dotted(layer)

@@ -40,6 +40,11 @@ class Node:
         return (self._node.source and self._node.source.name) or self._node.y.name
 
     @property
+    def module(self) -> str:
+        """The path of the module, layer or scope that made the node, such as "layers.0.q_proj". Empty if none."""
+        return self._node.y._graph.metadata.module_of(self._node.y)
+
+    @property
     def inputs(self) -> tuple[Value | MaybeNone, ...]:
         """The inputs, with None for an omitted one. A loop's are its count and condition, or what it scans."""
         return self._node.inputs

@@ -15,6 +15,8 @@ from verify._exports import as_text
 
 _PACKAGES = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(verify.__file__)
 _OURS = (*(folder + os.sep for folder in _PACKAGES), contextlib.__file__)
+# What onnxruntime's optimizer adds to the name of a node.
+_FUSION = re.compile(r"^fused |(/+\w+Fusion)+/*$")
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -43,8 +45,18 @@ def layer_of(proto: onnx.NodeProto) -> str:
     for entry in proto.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":  # such as ['', 'encoder', 'encoder.fc', 'linear']
             return str(["", "", *re.findall("'([^']*)'", as_text(entry.value))][-2])
-    name = as_text(proto.name)  # such as /encoder/fc/Gemm or encoder.fc.Gemm_0
+    name = _FUSION.sub("", as_text(proto.name))  # such as /encoder/fc/Gemm or encoder.fc.Gemm_0
     return name.rpartition("/" if "/" in name else ".")[0].strip("/")
+
+
+def dotted(layer: str) -> str:
+    """A layer as a module's path. In "blocks/blocks.0/fc", the item of a Sequential repeats that one's name."""
+    parts = layer.split("/")
+    return ".".join(part for part, after in zip(parts, [*parts[1:], ""], strict=True) if not _is_item(after, part))
+
+
+def _is_item(part: str, container: str) -> bool:
+    return part.startswith(container + ".") and part[len(container) + 1 :][:1].isdigit()
 
 
 def user_stacklevel() -> int:

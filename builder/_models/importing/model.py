@@ -11,6 +11,8 @@ from attrs import Factory, define, evolve
 from builder._ir.foreign import UNTYPED
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._models.importing.modules import is_made_up, module_paths
 from builder._models.importing.order import sorted_copy
 from builder._models.importing.roles import Role, Roles
 from builder._onnx.header import function_key, header_of
@@ -185,7 +187,18 @@ def import_model(
     file.close()
     if tuning:
         _check_chosen(graph, chosen)
+        graph.metadata.modules = module_paths(proto)
+        _find_owners(graph)
     return graph, dict(reader.scope)
+
+
+def _find_owners(graph: Graph) -> None:
+    """A weight with a made-up name belongs to the module that first reads it."""
+    metadata = graph.metadata
+    for node in Live(metadata.outputs.values()).nodes:
+        for value in node.operands:
+            if value._node is None and value._kind != "input" and (is_made_up(value.name)):
+                metadata.owners.setdefault(value, metadata.module_of(node.y))
 
 
 def _looks_fixed(array: Array) -> bool:
