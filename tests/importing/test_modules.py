@@ -47,7 +47,7 @@ def test_a_second_call_is_told_from_a_module_with_a_numbered_name():
 def test_modules_survive_a_rewrite_and_an_export():
     b = Builder.from_onnx(chain(("/net/net.0/MatMul", "a"), ("/net/net.0_1/MatMul", "a")))
     with b.scope("head"):
-        y = nn.Linear(3, bias=False, name="fc")(b.outputs["h2"])
+        y = nn.Linear(3, bias=False, name="fc")(b.outputs["h2"]).relu()
     copy = b.rewrite({"y": y}, lambda node: None)
     for nodes in (b.nodes(copy), Builder.from_onnx(b.to_onnx(copy)).nodes()):
         assert [node.module for node in nodes if node.op_type in ("MatMul", "Gemm")] == ["net.0", "net.0", "head.fc"]
