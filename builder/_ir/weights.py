@@ -12,6 +12,8 @@ class Weights:
 
     def __init__(self, journal: Journal) -> None:
         self.layer_names = Names(journal)
+        # For each outermost module, a function that pairs its weights' paths with their names.
+        self.aliases: dict[int, Callable[[], list[tuple[str, str]]]] = {}
         self.trainers = 0  # how many have been made, so that each gets its own random numbers
         self.lock = WeightsLock()
         self.sync: Callable[[], None] | None = None  # fetches the arrays from the trainer that has the latest

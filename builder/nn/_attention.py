@@ -14,12 +14,13 @@ from builder._ir.array.elementwise import where
 from builder._ir.literals import lift
 from builder._ir.value import Operand, Value
 from builder._util.arguments import check_fraction, check_int
-from builder.nn._layer import Module
-from builder.nn._regularizers import Dropout
+from builder.nn._layer import BuiltIn
+from builder.nn._regularizers import dropout
+from builder.nn.init import Init
 from verify._exports import DType, at_least_float32, is_float
 
 
-class MultiheadAttention(Module):
+class MultiheadAttention(BuiltIn):
     """Scaled dot-product attention with several heads, between an input and an output projection.
 
     Args:
@@ -27,6 +28,8 @@ class MultiheadAttention(Module):
         batch_first: Whether inputs are `[batch, length, features]`, rather than `[length, batch, features]`.
         dropout: The probability with which an attention weight is zeroed in training.
         bias: Whether the projections have biases.
+        weight_init: An initializer of `nn.init` or a number, for each weight matrix, in place of PyTorch's default.
+        bias_init: The same for the biases.
         name: The prefix of the weights' names. By default a numbered one.
 
     Example:
@@ -37,13 +40,21 @@ class MultiheadAttention(Module):
     """
 
     def __init__(
-        self, num_heads: int, *, batch_first: bool, dropout: float = 0.0, bias: bool = True, name: str | None = None
+        self,
+        num_heads: int,
+        *,
+        batch_first: bool,
+        dropout: float = 0.0,
+        bias: bool = True,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+        name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, weight_init, bias_init)
         self._heads, self._batch_first, self._has_bias = check_int("num_heads", num_heads), batch_first, bias
-        self._dropout = Dropout(check_fraction("dropout", dropout))
+        self._dropout = check_fraction("dropout", dropout)
 
-    def __call__(
+    def forward(
         self,
         query: Value,
         key: Value | None = None,
@@ -77,27 +88,27 @@ class MultiheadAttention(Module):
         graph = core.graph_of(query)
         keys = query if key is None else lift(graph, key)
         values = keys if value is None else lift(graph, value)
-        with self._calling(query, lambda _: self._build(query, keys, values)):
-            for x, width in zip((query, keys, values), self._widths, strict=True):
-                self._check_reuse(x, [self._width(x)], [width])
-            q, k, v = self._project_inputs(query, keys, values)
-            scores = (widened(q) @ widened(k).swapaxes(2, 3)) * (self._widths[0] // self._heads) ** -0.5
-            masks = self._masks(query, scores, key_padding_mask, attn_mask)
-            scores, sees_a_key = _apply_masks(scores, masks, is_causal)
-            weights = self._dropout._forward(scores.softmax().astype(v.dtype))
-            attended = weights @ v
-            if sees_a_key is not None:
-                attended, weights = (x * sees_a_key.astype(x.dtype) for x in (attended, weights))
-            return self._project_output(attended, query), weights.mean(1) if average_attn_weights else weights
+        self._build_once(query, keys, values)
+        for x, width in zip((query, keys, values), self._widths, strict=True):
+            self._check_reuse(x, [self._width(x)], [width])
+        q, k, v = self._project_inputs(query, keys, values)
+        scores = (widened(q) @ widened(k).swapaxes(2, 3)) * (self._widths[0] // self._heads) ** -0.5
+        masks = self._masks(query, scores, key_padding_mask, attn_mask)
+        scores, sees_a_key = _apply_masks(scores, masks, is_causal)
+        weights = dropout(scores.softmax().astype(v.dtype), self._dropout)
+        attended = weights @ v
+        if sees_a_key is not None:
+            attended, weights = (x * sees_a_key.astype(x.dtype) for x in (attended, weights))
+        return self._project_output(attended, query), weights.mean(1) if average_attn_weights else weights
 
     def _width(self, x: Value) -> int:
         layout = "[batch, length, features]" if self._batch_first else "[length, batch, features]"
         self._check_rank(x, layout, 3)
         return self._fixed_sizes(x, [2], layout, 3)[0]
 
-    def _build(self, *inputs: Value) -> None:
-        self._widths = [self._width(x) for x in inputs]
-        width, dtype = self._widths[0], inputs[0].dtype
+    def _build(self, x: Value, *others: Value) -> None:
+        self._widths = [self._width(each) for each in (x, *(others or [x, x]))]
+        width, dtype = self._widths[0], x.dtype
         if width % self._heads:
             self._fail(f"cannot share {width} features among {self._heads} heads. Give a num_heads that divides them")
         shapes = {f"{role}_proj_weight": [width, own] for role, own in zip("qkv", self._widths, strict=True)}

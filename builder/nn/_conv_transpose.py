@@ -10,6 +10,7 @@ from builder._ir.array.core import op
 from builder._ir.value import Value
 from builder._util.arguments import check_int
 from builder.nn._layer import WeightedLayer
+from builder.nn.init import Init
 
 
 class ConvTranspose(WeightedLayer):
@@ -37,9 +38,11 @@ class ConvTranspose(WeightedLayer):
         groups: int = 1,
         bias: bool = True,
         dilation: int | Sequence[int] = 1,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, weight_init, bias_init)
         self._out_channels, self._groups = check_int("out_channels", out_channels), check_int("groups", groups)
         if self._out_channels % self._groups:
             self._fail(f"has out_channels={out_channels} and groups={groups}. Give groups that divide the channels")

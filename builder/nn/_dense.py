@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, SupportsIndex
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from builder._ir.array import core
@@ -15,18 +16,20 @@ from builder._ir.literals import to_dtype
 from builder._ir.value import Value
 from builder._util.arguments import check_int
 from builder.nn._layer import WeightedLayer
+from builder.nn.init import Init
+from verify._exports import Array
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 class _Affine(WeightedLayer):
-    def __init__(self, bias: bool, name: str | None) -> None:
-        super().__init__(name)
+    def __init__(self, bias: bool, name: str | None, weight_init: Init | None, bias_init: Init | None) -> None:
+        super().__init__(name, weight_init, bias_init)
         self._has_bias = bias
 
     def _add_weight_and_bias(self, x: Value, shape: Sequence[int]) -> None:
         rng, bound = self._rng(), 1 / math.sqrt(math.prod(shape[1:]))
-        self._add_weight("weight", rng.uniform(-bound, bound, shape), x.dtype)
+        self._add_weight("weight", self._default_weight(rng, shape), x.dtype)
         if self._has_bias:
             self._add_weight("bias", rng.uniform(-bound, bound, shape[:1]), x.dtype)
 
@@ -37,6 +40,8 @@ class Linear(_Affine):
     Args:
         out_features: The size of the result's last axis. `in_features` comes from the first input.
         bias: Whether to add a bias.
+        weight_init: An initializer of `nn.init`, a number or an array, in place of PyTorch's default.
+        bias_init: The same for the bias.
         name: The prefix of the weights' names. By default a numbered one, such as `linear_0`.
 
     Raises:
@@ -50,12 +55,23 @@ class Linear(_Affine):
         (8, 3)
     """
 
-    def __init__(self, out_features: SupportsIndex, *, bias: bool = True, name: str | None = None) -> None:
-        super().__init__(bias, name)
+    def __init__(
+        self,
+        out_features: SupportsIndex,
+        *,
+        bias: bool = True,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(bias, name, weight_init, bias_init)
         self._out_features = check_int("out_features", out_features)
 
     def _build(self, x: Value) -> None:
         self._add_weight_and_bias(x, [self._out_features, *self._fixed_sizes(x, [-1], "[..., features]", 1)])
+
+    def _inferred(self) -> dict[str, int]:
+        return {"in_features": core.dims(self.weight)[1]}
 
     def _forward(self, x: Value) -> Value:
         weight, bias = self.weight, self.bias
@@ -76,6 +92,8 @@ class Conv(_Affine):
         groups: The number of groups of channels that are convolved separately.
         bias: Whether to add a bias.
         padding_mode: What fills the padding.
+        weight_init: An initializer of `nn.init`, a number or an array, in place of PyTorch's default.
+        bias_init: The same for the bias.
         name: The prefix of the weights' names. By default a numbered one, such as `conv_0`.
 
     Raises:
@@ -97,9 +115,11 @@ class Conv(_Affine):
         groups: int = 1,
         bias: bool = True,
         padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(bias, name)
+        super().__init__(bias, name, weight_init, bias_init)
         self._out_channels, self._groups = check_int("out_channels", out_channels), check_int("groups", groups)
         self._kernel_size, self._stride, self._dilation = kernel_size, stride, dilation
         self._padding = 0 if isinstance(padding, str) and padding == "valid" else padding
@@ -124,6 +144,9 @@ class Conv(_Affine):
         settings = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
         return x.conv(weight, self.bias, group=self._groups, **settings)
 
+    def _inferred(self) -> dict[str, int]:
+        return {"in_channels": core.dims(self.weight)[1] * self._groups}
+
     def _pads(self, kernel: Sequence[int], strides: list[int], dilations: list[int]) -> list[int]:
         if not isinstance(self._padding, str):
             return self._per_axis("padding", self._padding, len(kernel), least=0) * 2
@@ -142,6 +165,7 @@ class Embedding(WeightedLayer):
         embedding_dim: The size of a row.
         padding_idx: A row that starts as zeros and gets no gradient.
         dtype: The table's float dtype.
+        weight_init: An initializer of `nn.init`, a number or an array, in place of PyTorch's default.
         name: The prefix of the weights' names. By default a numbered one, such as `embedding_0`.
 
     Raises:
@@ -159,9 +183,10 @@ class Embedding(WeightedLayer):
         *,
         padding_idx: int | None = None,
         dtype: DTypeLike = "float32",
+        weight_init: Init | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, weight_init)
         self._rows, self._width = (
             check_int("num_embeddings", num_embeddings),
             check_int("embedding_dim", embedding_dim),
@@ -172,10 +197,19 @@ class Embedding(WeightedLayer):
         self._padding_idx = None if padding_idx is None else padding_idx % self._rows
 
     def _build(self, x: Value) -> None:
-        table = self._rng().standard_normal((self._rows, self._width))
+        self._add_weight("weight", self._default_weight(self._rng(), (self._rows, self._width)), self._dtype)
+
+    def _default_weight(self, rng: np.random.Generator, shape: Sequence[int]) -> Array:
+        return self._without_padding_row(rng.standard_normal(shape))
+
+    def _initialized(self, init: Init, name: str, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        table = super()._initialized(init, name, rng, shape)
+        return self._without_padding_row(table.copy()) if callable(init) else table  # a given table stays as it is
+
+    def _without_padding_row(self, table: Array) -> Array:
         if self._padding_idx is not None:
             table[self._padding_idx] = 0
-        self._add_weight("weight", table, self._dtype)
+        return table
 
     def _forward(self, x: Value) -> Value:
         if x.dtype.kind not in "iu":

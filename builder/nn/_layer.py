@@ -1,83 +1,144 @@
-"""What all layers share: a name, and weights that are made at the first call."""
+"""What the built-in layers share: weights that are made at the first call, from the input's sizes and dtype."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from builder._ir.array import core
 from builder._ir.dim import size_of
-from builder._ir.graph import Graph
 from builder._ir.literals import lift
-from builder._ir.scopes import open_scopes
 from builder._ir.value import Kind, MaybeNone, Operand, Value
 from builder._ops.assertions import runtime_assert
 from builder._util.arguments import check_int
 from builder._util.errors import BuildError
-from builder._util.journal import check_name
 from builder._util.origin import user_line
+from builder.nn import _weights
+from builder.nn._hints import checking_arguments
+from builder.nn._module import Module
+from builder.nn._tree import UninitializedWeight, constructing, open_calls
+from builder.nn.init import Init, _initial_array
 from verify._exports import Array, DType, Type, is_float, shapes_differ
 
 
-class Module:
-    """The base of all layers: a name, and weights that are made at the first call. Subclasses define `__call__`."""
+class BuiltIn(Module, ABC):
+    """The base of the built-in layers. A subclass's `forward` calls `_build_once`."""
 
-    def __init__(self, name: str | None) -> None:
-        self._given_name = None if name is None else check_name(name)
-        self._scopes = open_scopes.get()
-        self._reset()
+    _NUMBERED = True
+    _HAS_WEIGHTS: ClassVar[bool] = True
+    _is_built = False
+    _settings: Sequence[tuple[str, object]] = ()  # the constructor's arguments
 
-    def _reset(self) -> None:
-        self._graph: Graph | None = None
-        self._name = self._given_name or type(self).__name__
-        self._weights: dict[str, Value] = {}
+    def __init__(self, name: str | None = None, weight_init: Init | None = None, bias_init: Init | None = None) -> None:
+        super().__init__(name)
+        self._inits = {"weight": weight_init, "bias": bias_init}
 
-    @contextmanager
-    def _calling(self, x: Value, build: Callable[[Value], None]) -> Iterator[None]:
-        """Wraps one call, which is undone if it fails. The first binds the layer to a graph and runs `build`."""
-        graph = self._graph or core.graph_of(x)
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Makes the constructors of our own layers note their arguments, and explain a call in PyTorch's form."""
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("builder.nn.") and not cls.__name__.startswith("_"):
+            cls.__init__ = checking_arguments(cls.__init__, cls.__name__)  # type: ignore[method-assign]
+
+    def extra_repr(self) -> str:
+        """Returns the sizes that the layer has read from its input, and the arguments that it was given."""
+        settings = {**(self._inferred() if self._is_built else {}), **dict(self._settings)}
+        return ", ".join(f"{key}={_brief(setting)}" for key, setting in settings.items())
+
+    def _inferred(self) -> dict[str, int]:
+        return {}
+
+    @abstractmethod
+    def _build(self, x: Value) -> None:
+        """Declares the weights, from the first input's sizes and dtype."""
+
+    def _build_once(self, x: Value, *others: Value) -> None:
+        graph = core.graph_of(x)
         graph.check_own(x)
-        with graph.journal:
-            if self._graph is None:
-                graph.journal.record(self._reset)
-                self._graph, prefix = graph, self._scopes.get(graph, "")
-                stem = prefix + type(self).__name__.lower()
-                self._name = prefix + self._given_name if self._given_name else graph.weights.layer_names.fresh(stem)
-                graph.weights.layer_names.claim(self._name, self)
-                build(x)
-            with graph.prefixed(f"{self._name}."):
-                yield
+        if not self._is_built:
+            with graph.journal:
+                graph.journal.put(vars(self), "_is_built", True)
+                self._build(x, *others)
+                for name in self._record.uninitialized.keys() - self._weights.keys():
+                    if name in ("weight", "bias"):
+                        self._fail(f"has no {name} to share. Remove that assignment")
+
+    @property
+    def _name(self) -> str:
+        return self._record.prefix[:-1] or self._record.given_name or type(self).__name__
+
+    @property
+    def _weights(self) -> dict[str, Value]:
+        return self._record.weights
+
+    def _awaits_weights(self) -> bool:
+        return self._HAS_WEIGHTS and not self._is_built
 
     @property
     def weight(self) -> Value | MaybeNone:
-        """The layer's weight, or None if it has none of that name. It exists from the first call on."""
-        return self._built_weights().get("weight")
+        """The layer's weight, or None if it has none. It exists from the first call on. Assign one to tie them."""
+        return self._weight_named("weight")
+
+    @weight.setter
+    def weight(self, shared: Value) -> None:
+        self._tie("weight", shared)
 
     @property
     def bias(self) -> Value | MaybeNone:
-        """The layer's bias, or None if it has none of that name. It exists from the first call on."""
-        return self._built_weights().get("bias")
+        """Like `weight`, for the bias."""
+        return self._weight_named("bias")
 
-    def parameters(self) -> list[Value]:
-        """Returns the layer's trainable weights. Raises BuildError before the layer's first call."""
-        return [value for value in self._built_weights().values() if value._kind == "param"]
+    @bias.setter
+    def bias(self, shared: Value) -> None:
+        self._tie("bias", shared)
 
-    def _built_weights(self) -> dict[str, Value]:
-        if self._graph is None:
-            self._fail("has no weights until its first call. Call it on a value first")
-        return self._weights
+    def _weight_named(self, name: str) -> Any:
+        if self._awaits_weights():
+            # An overridden `forward` may read the weights without calling ours.
+            x = next((call.input for call in open_calls.get() if call.module is self), None)
+            if x is not None:
+                self._build_once(x)
+            elif constructing.get():
+                return self._record.uninitialized.setdefault(name, UninitializedWeight(self, name))
+            else:
+                self._fail("has no weights until its first call. Call it on a value first, or tie weights in __init__")
+        return self._weights.get(name)
+
+    def _tie(self, name: str, shared: object) -> None:
+        if not isinstance(shared, Value | UninitializedWeight):
+            self._fail(f"got {shared!r:.40} as its {name}. Assign another layer's, or pass {name}_init=")
+        if self._is_built and shared is not self._weights.get(name):
+            self._fail(f"has made its own {name}. Assign the shared one before the layer's first call")
+        if isinstance(shared, Value):
+            value, shared = shared, UninitializedWeight(self, name)
+            shared._value = value
+        self._record.uninitialized[name] = shared
 
     def _add_weight(self, name: str, start: Array, dtype: DType, kind: Kind = "param") -> None:
-        """Declares the param or state `<layer>.<name>`, with the initial elements `start`."""
-        assert self._graph
+        """Declares `<layer>.<name>`. It starts as `start`, unless it is tied or has an initializer."""
         self._check_float(dtype)
-        self._weights[name] = self._graph.declare(
-            f"{self._name}.{name}", Type(dtype, start.shape), kind, start.astype(dtype)
-        )
+        tie, shape = self._record.uninitialized.get(name), start.shape
+        if tie is not None and (shared := tie._value) is not None:
+            if shared._type.shape != shape or shared.dtype != dtype:
+                self._fail(f"needs a {name} of {Type(dtype, shape)}, but shares one of {shared._type}. Untie them")
+            shared._graph.journal.put(self._weights, name, shared)
+            return
+        source = self if tie is None or not isinstance(tie._module, BuiltIn) else tie._module
+        rng = partial(_weights.generator, self, f".{name}")
+        if kind == "param" and (init := source._inits["bias" if "bias" in name else "weight"]) is not None:
+            start = source._initialized(init, name, rng(), shape)
+        elif source is not self and isinstance(source, WeightedLayer) and name == "weight":
+            start = source._default_weight(rng(), shape)
+        value = _weights.declare(self, name, np.array(start, dtype, order="C"), kind)
+        if tie is not None:
+            tie._resolve(value)
+
+    def _initialized(self, init: Init, name: str, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        return _initial_array(f"the {name} of the layer {self._name!r}", init, rng, shape)
 
     def _add_uniform_weight(self, name: str, bound: float, shape: Sequence[int], dtype: DType) -> None:
         """Declares a param whose initial elements are uniform between -bound and bound."""
@@ -88,9 +149,7 @@ class Module:
             self._fail(f'needs floats, not {dtype}. Cast its input with .astype("float32")')
 
     def _rng(self, weight: str = "") -> np.random.Generator:
-        """A generator seeded by the layer's name, so that other layers do not affect its initial weights."""
-        assert self._graph
-        return np.random.default_rng([self._graph.seed, 3, *(self._name + weight).encode()])
+        return _weights.generator(self, weight)
 
     def _check_rank(self, x: Value, layout: str, rank: int) -> None:
         if x.shape is None or x.ndim != rank:
@@ -130,21 +189,26 @@ class Module:
         raise BuildError(f"{user_line()}: the layer {self._name!r} {problem}.")
 
 
-class Layer(Module, ABC):
+class Layer(BuiltIn):
     """A layer that maps one value to one value. Subclasses define `_build` and `_forward`."""
 
-    def __call__(self, x: Value) -> Value:
+    def forward(self, x: Value) -> Value:
         """Applies the layer to `x`. The first call makes the weights, and later calls share them."""
-        with self._calling(x, self._build):
-            return self._forward(x)
-
-    @abstractmethod
-    def _build(self, x: Value) -> None:
-        """Declares the weights, from the first input's sizes and dtype."""
+        self._build_once(x)
+        return self._forward(x)
 
     @abstractmethod
     def _forward(self, x: Value) -> Value:
         """Adds the nodes of one call."""
+
+
+class WeightlessLayer(Layer):
+    """A layer that has no weights."""
+
+    _HAS_WEIGHTS = False
+
+    def _build(self, x: Value) -> None:
+        """There is nothing to declare."""
 
 
 class WeightedLayer(Layer):
@@ -152,49 +216,21 @@ class WeightedLayer(Layer):
 
     @property
     def weight(self) -> Value:
-        """The layer's weight, in PyTorch's layout. It exists from the first call on."""
-        return self._built_weights()["weight"]
+        """The layer's weight, in PyTorch's layout. It exists from the first call on. Assign one to tie them."""
+        weight: Value = self._weight_named("weight")
+        return weight
+
+    @weight.setter
+    def weight(self, shared: Value) -> None:
+        self._tie("weight", shared)
+
+    def _default_weight(self, rng: np.random.Generator, shape: Sequence[int]) -> Array:
+        bound = 1 / math.sqrt(math.prod(shape[1:]))
+        return rng.uniform(-bound, bound, shape)
 
 
-class Sequential:
-    """Applies layers, or any functions of one value, in order.
-
-    Raises:
-        BuildError: An argument is a class, or cannot be called.
-
-    Example:
-        >>> network = nn.Sequential(nn.Linear(8), Value.relu, nn.Linear(2))
-        >>> network(Builder().input("x", "float32", ["N", 4])).shape
-        ('N', 2)
-        >>> len(network.parameters())
-        4
-    """
-
-    def __init__(self, *layers: Callable[[Value], Value]) -> None:
-        for layer in layers:
-            if not callable(layer) or isinstance(layer, type):
-                raise BuildError(f"Sequential got {layer!r:.80}. Pass layers or functions, each as an argument.")
-        self._layers = layers
-
-    def __call__(self, x: Value) -> Value:
-        """Passes `x` through the layers in order."""
-        with core.graph_of(x).journal:
-            for layer in self._layers:
-                x = layer(x)
-        return x
-
-    def __getitem__(self, index: int) -> Layer | Any:
-        """Returns the layer or function at `index`."""
-        return self._layers[index]
-
-    def __len__(self) -> int:
-        """Returns the number of layers and functions."""
-        return len(self._layers)
-
-    def parameters(self) -> list[Value]:
-        """Returns the trainable weights of all the layers, each once."""
-        owners = [layer for layer in self._layers if hasattr(layer, "parameters")]
-        return list(dict.fromkeys(weight for layer in owners for weight in layer.parameters()))
+def _brief(setting: object) -> str:
+    return f"array{list(setting.shape)}" if hasattr(setting, "shape") and setting.shape else repr(setting)
 
 
 def _assert_shape(x: Value, sizes: core.Dims) -> Value:

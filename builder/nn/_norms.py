@@ -14,6 +14,7 @@ from builder._ir.value import Value
 from builder._ops.families.normalizations import centre, per_channel
 from builder._util.arguments import check_fraction, check_int
 from builder.nn._layer import Layer
+from builder.nn.init import Init
 
 
 class GroupNorm(Layer):
@@ -23,6 +24,8 @@ class GroupNorm(Layer):
         num_groups: The number of groups, which must divide the number of channels.
         eps: Is added to the variance.
         affine: Whether each channel has a trainable weight and bias.
+        weight_init: An initializer of `nn.init`, a number or an array, in place of PyTorch's default.
+        bias_init: The same for the bias.
         name: The prefix of the weights' names. By default a numbered one, such as `groupnorm_0`.
 
     Example:
@@ -30,8 +33,17 @@ class GroupNorm(Layer):
         ('N', 6, 8, 8)
     """
 
-    def __init__(self, num_groups: int, *, eps: float = 1e-5, affine: bool = True, name: str | None = None) -> None:
-        super().__init__(name)
+    def __init__(
+        self,
+        num_groups: int,
+        *,
+        eps: float = 1e-5,
+        affine: bool = True,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name, weight_init, bias_init)
         self._groups, self._eps, self._affine = check_int("num_groups", num_groups), check_fraction("eps", eps), affine
 
     def _channels(self, x: Value) -> list[int]:
@@ -60,9 +72,15 @@ class GroupNorm(Layer):
 
 class _TrailingNorm(Layer):
     def __init__(
-        self, shape: SupportsIndex | Sequence[SupportsIndex] | None, affine: bool, bias: bool, name: str | None
+        self,
+        shape: SupportsIndex | Sequence[SupportsIndex] | None,
+        affine: bool,
+        bias: bool,
+        name: str | None,
+        weight_init: Init | None,
+        bias_init: Init | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, weight_init, bias_init)
         sizes = shape if isinstance(shape, Sequence) else [shape]
         self._given_shape = [] if shape is None else [check_int("normalized_shape", size) for size in sizes]
         self._affine, self._has_bias = affine, bias
@@ -87,6 +105,8 @@ class LayerNorm(_TrailingNorm):
         eps: Is added to the variance.
         elementwise_affine: Whether the result has a trainable weight and bias.
         bias: If false, there is only the weight.
+        weight_init: An initializer of `nn.init`, a number or an array, in place of PyTorch's default.
+        bias_init: The same for the bias.
         name: The prefix of the weights' names. By default a numbered one, such as `layernorm_0`.
 
     Example:
@@ -102,9 +122,11 @@ class LayerNorm(_TrailingNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(normalized_shape, elementwise_affine, bias, name)
+        super().__init__(normalized_shape, elementwise_affine, bias, name, weight_init, bias_init)
         self._eps = check_fraction("eps", eps)
 
     def _forward(self, x: Value) -> Value:
@@ -120,6 +142,7 @@ class RMSNorm(_TrailingNorm):
         normalized_shape: The sizes of those axes. By default, the last axis alone is normalized.
         eps: Is added to the mean square. By default the machine epsilon of float32, or of float64 for such an input.
         elementwise_affine: Whether the result has a trainable weight.
+        weight_init: An initializer of `nn.init`, a number or an array, in place of PyTorch's default.
         name: The prefix of the weights' names. By default a numbered one, such as `rmsnorm_0`.
 
     Example:
@@ -134,9 +157,10 @@ class RMSNorm(_TrailingNorm):
         *,
         eps: float | None = None,
         elementwise_affine: bool = True,
+        weight_init: Init | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(normalized_shape, elementwise_affine, False, name)
+        super().__init__(normalized_shape, elementwise_affine, False, name, weight_init)
         self._eps = None if eps is None else check_fraction("eps", eps)
 
     def _forward(self, x: Value) -> Value:

@@ -10,11 +10,12 @@ from builder._ir.array.core import op
 from builder._ir.array.elementwise import where
 from builder._ir.value import Operand, Value
 from builder._util.arguments import check_fraction, check_int
-from builder.nn._layer import Module
-from builder.nn._regularizers import Dropout
+from builder.nn._layer import BuiltIn
+from builder.nn._regularizers import dropout
+from builder.nn.init import Init
 
 
-class _Recurrent(Module):
+class _Recurrent(BuiltIn):
     _OP: ClassVar[str]
     _GATES: ClassVar[Sequence[int]]  # for each of ONNX's gates, its place among PyTorch's
 
@@ -27,12 +28,14 @@ class _Recurrent(Module):
         bias: bool = True,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, weight_init, bias_init)
         self._hidden, self._num_layers = check_int("hidden_size", hidden_size), check_int("num_layers", num_layers)
         self._batch_first, self._has_bias = batch_first, bias
-        self._dropout = Dropout(check_fraction("dropout", dropout))
+        self._dropout = check_fraction("dropout", dropout)
         self._suffixes = ["", "_reverse"] if bidirectional else [""]
 
     def _attrs(self) -> dict[str, Any]:
@@ -55,32 +58,28 @@ class _Recurrent(Module):
 
     def _run(self, x: Value, starts: Sequence[Operand | None], lengths: Operand | None) -> list[Value]:
         """Returns the last layer's output at every step, followed by each final state (h, and c for an LSTM)."""
-        with self._calling(x, self._build):
-            self._check_reuse(x, self._features(x), self._shape)
-            y, directions = x.swapaxes(0, 1) if self._batch_first else x, len(self._suffixes)
-            steps, batch, _ = core.dims(y)
-            counts = None if lengths is None else self._checked_argument("lengths", lengths, x, [batch])
-            if counts is not None and counts.dtype.kind not in "iu":
-                self._fail(f"got lengths of {counts._type}. Give integers")
-            initials = [self._initial_states(start, x, batch) for start in starts]
-            attrs = {"hidden_size": self._hidden, "direction": "bidirectional" if directions == 2 else "forward"}
-            finals = []
-            for layer in range(self._num_layers):
-                inputs = [self._dropout._forward(y) if layer else y, *self._onnx_weights(layer)]
-                inputs += [
-                    None if counts is None else counts.astype("int32"),
-                    *(initial[layer] for initial in initials),
-                ]
-                y, *states = x._graph.emit(self._OP, inputs, attrs | self._attrs(), 1 + len(starts))
-                y = (
-                    y.squeeze(1)
-                    if directions == 1
-                    else y.swapaxes(1, 2).reshape(steps, batch, directions * self._hidden)
-                )
-                finals.append(
-                    [_final_state(*pair, counts) for pair in zip(states, (f[layer] for f in initials), strict=True)]
-                )
-            return [y.swapaxes(0, 1) if self._batch_first else y, *map(_concat, zip(*finals, strict=True))]
+        self._build_once(x)
+        self._check_reuse(x, self._features(x), self._shape)
+        y, directions = x.swapaxes(0, 1) if self._batch_first else x, len(self._suffixes)
+        steps, batch, _ = core.dims(y)
+        counts = None if lengths is None else self._checked_argument("lengths", lengths, x, [batch])
+        if counts is not None and counts.dtype.kind not in "iu":
+            self._fail(f"got lengths of {counts._type}. Give integers")
+        initials = [self._initial_states(start, x, batch) for start in starts]
+        attrs = {"hidden_size": self._hidden, "direction": "bidirectional" if directions == 2 else "forward"}
+        finals = []
+        for layer in range(self._num_layers):
+            inputs = [dropout(y, self._dropout) if layer else y, *self._onnx_weights(layer)]
+            inputs += [
+                None if counts is None else counts.astype("int32"),
+                *(initial[layer] for initial in initials),
+            ]
+            y, *states = x._graph.emit(self._OP, inputs, attrs | self._attrs(), 1 + len(starts))
+            y = y.squeeze(1) if directions == 1 else y.swapaxes(1, 2).reshape(steps, batch, directions * self._hidden)
+            finals.append(
+                [_final_state(*pair, counts) for pair in zip(states, (f[layer] for f in initials), strict=True)]
+            )
+        return [y.swapaxes(0, 1) if self._batch_first else y, *map(_concat, zip(*finals, strict=True))]
 
     def _initial_states(self, start: Operand | None, x: Value, batch: Any) -> Sequence[Value | None]:
         if start is None:
@@ -108,7 +107,7 @@ class _Recurrent(Module):
 
 
 class _OneState(_Recurrent):
-    def __call__(self, x: Value, hx: Operand | None = None, *, lengths: Operand | None = None) -> tuple[Value, Value]:
+    def forward(self, x: Value, hx: Operand | None = None, *, lengths: Operand | None = None) -> tuple[Value, Value]:
         """Runs the layer over the sequences in `x`, and returns `output, h_n`.
 
         Args:
@@ -132,6 +131,8 @@ class RNN(_OneState):
         bias: Whether there are biases.
         dropout: The probability of dropout between the stacked layers.
         bidirectional: Whether a second set of weights reads each sequence backwards.
+        weight_init: An initializer of `nn.init` or a number, for each weight matrix, in place of PyTorch's default.
+        bias_init: The same for the biases.
         name: The prefix of the weights' names. By default a numbered one.
 
     Example:
@@ -153,6 +154,8 @@ class RNN(_OneState):
         bias: bool = True,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(
@@ -162,6 +165,8 @@ class RNN(_OneState):
             bias=bias,
             dropout=dropout,
             bidirectional=bidirectional,
+            weight_init=weight_init,
+            bias_init=bias_init,
             name=name,
         )
         if nonlinearity not in ("tanh", "relu"):
@@ -182,6 +187,8 @@ class GRU(_OneState):
         bias: Whether there are biases.
         dropout: The probability of dropout between the stacked layers.
         bidirectional: Whether a second set of weights reads each sequence backwards.
+        weight_init: An initializer of `nn.init` or a number, for each weight matrix, in place of PyTorch's default.
+        bias_init: The same for the biases.
         name: The prefix of the weights' names. By default a numbered one.
 
     Example:
@@ -207,6 +214,8 @@ class LSTM(_Recurrent):
         bias: Whether there are biases.
         dropout: The probability of dropout between the stacked layers.
         bidirectional: Whether a second set of weights reads each sequence backwards.
+        weight_init: An initializer of `nn.init` or a number, for each weight matrix, in place of PyTorch's default.
+        bias_init: The same for the biases.
         name: The prefix of the weights' names. By default a numbered one.
 
     Example:
@@ -218,7 +227,7 @@ class LSTM(_Recurrent):
 
     _OP, _GATES = "LSTM", (0, 3, 1, 2)
 
-    def __call__(
+    def forward(
         self, x: Value, hx: tuple[Operand, Operand] | None = None, *, lengths: Operand | None = None
     ) -> tuple[Value, tuple[Value, Value]]:
         """Runs the layer over the sequences in `x`, and returns `output, (h_n, c_n)`.

@@ -15,7 +15,8 @@ from builder._ir.statistics import mark_update
 from builder._ir.value import MaybeNone, Value
 from builder._ops.families.normalizations import per_channel
 from builder._util.arguments import check_fraction
-from builder.nn._layer import Layer
+from builder.nn._layer import Layer, WeightlessLayer
+from builder.nn.init import Init
 from verify._exports import at_least_float32
 
 
@@ -26,7 +27,7 @@ def _if_training(x: Value, training: Callable[[Value], Value], inference: Callab
     return branches.branch(x._graph.training, lambda: [training(x)], lambda: [inference(x)])[0]
 
 
-class Dropout(Layer):
+class Dropout(WeightlessLayer):
     """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p).
 
     It follows `b.training`, so it does nothing in an export or inside `with b.eval_mode():`.
@@ -42,20 +43,18 @@ class Dropout(Layer):
         super().__init__(name)
         self._p = check_fraction("p", p)
 
-    def parameters(self) -> list[Value]:
-        """Returns an empty list, even before the first call."""
-        return []
-
-    def _build(self, x: Value) -> None:
-        """Dropout has no weights."""
-
     def _forward(self, x: Value) -> Value:
         self._check_float(x.dtype)
-        return _if_training(x, self._drop, x._graph.read) if self._p else x._graph.read(x)
+        return dropout(x, self._p)
 
-    def _drop(self, x: Value) -> Value:
-        scale = 1 / (1 - self._p) if self._p < 1 else 0
-        return x * (random.keep_mask(x, self._p).astype(x.dtype) * scale)
+
+def dropout(x: Value, p: float) -> Value:
+    scale = 1 / (1 - p) if p < 1 else 0
+
+    def drop(x: Value) -> Value:
+        return x * (random.keep_mask(x, p).astype(x.dtype) * scale)
+
+    return _if_training(x, drop, x._graph.read) if p else x._graph.read(x)
 
 
 class BatchNorm(Layer):
@@ -68,6 +67,8 @@ class BatchNorm(Layer):
         momentum: The weight of a new batch in the running statistics.
         affine: Whether each channel has a trainable weight and bias.
         track_running_stats: If false, there are no running statistics, and the batch's are always used.
+        weight_init: An initializer of `nn.init`, a number or an array, in place of PyTorch's default.
+        bias_init: The same for the bias.
         name: The prefix of the weights' names. By default a numbered one, such as `batchnorm_0`.
 
     Raises:
@@ -87,21 +88,23 @@ class BatchNorm(Layer):
         momentum: float = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, weight_init, bias_init)
         self._eps, self._momentum = check_fraction("eps", eps), check_fraction("momentum", momentum)
         self._affine, self._tracks = affine, track_running_stats
 
     @property
     def running_mean(self) -> Value | MaybeNone:
         """The state that holds each channel's running mean. None with `track_running_stats=False`."""
-        return self._built_weights().get("running_mean")
+        return self._weight_named("running_mean")
 
     @property
     def running_var(self) -> Value | MaybeNone:
         """The state that holds each channel's running variance. None with `track_running_stats=False`."""
-        return self._built_weights().get("running_var")
+        return self._weight_named("running_var")
 
     def _channels(self, x: Value) -> list[int]:
         return self._fixed_sizes(x, [1], "[batch, channels, ...]", 2)
@@ -124,8 +127,8 @@ class BatchNorm(Layer):
 
     def _apply(self, x: Value, weight: Value, bias: Value, running_mean: Value, running_var: Value) -> Value:
         """Applies the layer with the weights and states of an imported model, in place of its own."""
-        self._weights = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
-        self._graph, self._shape = x._graph, core.dims(weight)
+        self._weights.update(weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+        self._shape = core.dims(weight)
         return self._normalize(x)
 
     def _normalize(self, x: Value) -> Value:
