@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
-from builder._api.base import BuilderBase
 from builder._api.conditional import Conditional, open_conditional
+from builder._api.creation import CreationMethods
 from builder._api.loop import Loop, open_loop, open_scan
 from builder._api.op import Ops
 from builder._autodiff.custom import Gradients, custom_gradient, custom_op, register_gradient
@@ -42,7 +42,7 @@ from builder._util.journal import check_name
 from verify._exports import Array, ModelOrPath, Type, dtype_name, is_float, shapes_differ
 
 
-class Builder(BuilderBase):
+class Builder(CreationMethods):
     """An ONNX graph under construction, with its weights and state.
 
     Every node is verified at the call that makes it, and a call that fails changes nothing. `b.op` has every
@@ -66,8 +66,11 @@ class Builder(BuilderBase):
     def __init__(self, opset: int = 21, seed: int = 0) -> None:
         if not isinstance(seed, Integral) or seed < 0:
             raise BuildError(f"seed is {seed!r}. Give an int of 0 or more.")
-        self._graph = Graph(check_opset(opset), int(seed))
-        self._evaluator: Evaluator = Evaluator(self._graph)
+        self._adopt(Graph(check_opset(opset), int(seed)))
+
+    def _adopt(self, graph: Graph) -> None:
+        self._graph, graph.builder = graph, self
+        self._evaluator: Evaluator = Evaluator(graph)
         self.op: Ops = Ops(self)
 
     @classmethod
@@ -102,7 +105,7 @@ class Builder(BuilderBase):
         builder = cls(21 if opset is None else opset, seed)
         chosen = [params] if isinstance(params, str) else list(params)
         graph, _ = import_model(model_or_path, opset, seed, chosen=chosen, tuning=True, switch_modes=switch_modes)
-        builder._graph, builder._evaluator = graph, Evaluator(graph)
+        builder._adopt(graph)
         return builder
 
     @property

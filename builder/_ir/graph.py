@@ -35,6 +35,7 @@ class Graph:
     def __init__(self, opset: int, seed: int = 0) -> None:
         self.opset = opset
         self.seed = seed
+        self.builder: Any = None  # the Builder that values report. A pass's copy has none until one is asked for.
         self.verifier = CachingVerifier()
         self.journal = Journal()
         self.values = Names(self.journal)

@@ -52,6 +52,18 @@ def clip(x: Value, low: Any, high: Any) -> Value:
     return x if high is None else where(x > high, high, x)
 
 
+def leaky_relu(x: Value, slope: float) -> Value:
+    if x.dtype == "float64":  # an attribute has only float32's digits
+        return where(x > 0, x, x * slope)
+    return core.op("LeakyRelu", x, alpha=float(slope))
+
+
+def elu(x: Value, alpha: float) -> Value:
+    if x.dtype == "float64" and alpha != 1:  # an attribute has only float32's digits
+        return leaky_relu(core.op("Elu", x), alpha)
+    return core.op("Elu", x, alpha=float(alpha))
+
+
 def _node(name: str, a: Value, b: Value, **attrs: Any) -> Value:
     return a._graph.emit(name, (a, b), attrs)[0]
 

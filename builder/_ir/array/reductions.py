@@ -85,3 +85,11 @@ def _floating(x: Value) -> Value:
 def _summable(x: Value) -> Value:
     narrow = x.dtype.kind == "b" or (x.dtype.kind in "iu" and x.dtype.itemsize < 8)
     return x.astype(INT64) if narrow else x
+
+
+def log_sum_exp(x: Value, axis: Any, keepdims: bool) -> Value:
+    x = _floating(x)
+    axes = None if axis is None else shapes.axis_list(x, axis)
+    if axes == []:
+        return x._graph.read(x)
+    return core.op("ReduceLogSumExp", core.widened(x), axes, keepdims=keepdims).astype(x.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from builder._ir.array import core
 from builder._ir.dim import Dim, size_of
 from builder._ir.value import Value
+from builder._util.arguments import check_int
 from builder._util.errors import BuildError
 from verify._exports import product
 
@@ -129,3 +130,51 @@ def pad(x: Value, pads: Any, value: Any, mode: str, axes: Sequence[int] | None) 
     if mode == "wrap" and opset < 19:
         core.refuse(x, "Pad", "pad.mode", f"Opset {opset} does not have mode 'wrap'.", "Use opset 19 or later.")
     return core.op("Pad", x, pads, value, axes, mode=mode)
+
+
+def expand(x: Value, sizes: Any) -> Value:
+    """Broadcasts `x` to `sizes`, in which -1 keeps a size. Unlike ONNX's Expand, it never broadcasts the sizes."""
+    if isinstance(sizes, Value):
+        return core.op("Expand", x, sizes)
+    extra = len(sizes) - x.ndim
+    own = [None] * extra + core.dims(x)
+    wanted = [old if isinstance(new, Integral) and new == -1 else new for old, new in zip(own, sizes, strict=False)]
+    shrinks = any(
+        isinstance(new, Integral) and new == 1 and isinstance(old, int) and old != 1
+        for old, new in zip(own, wanted, strict=False)
+    )
+    if extra < 0 or shrinks or any(size is None for size in wanted):
+        raise BuildError(
+            f"{x._graph.origin()}: {x._type} cannot be broadcast to {list(sizes)}. Only axes of size 1 grow, and new "
+            "axes come first. Give a size that has no name as x.length(axis)."
+        )
+    return core.op("Expand", x, wanted) if wanted else x._graph.read(x)
+
+
+def split(x: Value, size: Any, axis: int) -> tuple[Value, ...]:
+    axis = core.normal_axis(x, axis)
+    total = core.dims(x)[axis]
+    if isinstance(size, Sequence | np.ndarray):
+        sizes = list(size)
+    elif isinstance(size, Integral) and int(size) > 0 and isinstance(total, int):
+        sizes = [min(int(size), total - start) for start in range(0, total or 1, int(size))]
+    elif isinstance(size, Dim) and (count := next((n for n in range(1, 65) if size * n == total), 0)):
+        sizes = [size] * count
+    else:
+        raise BuildError(
+            f"{x._graph.origin()}: axis {axis} of {x._type} does not hold a fixed number of parts of size {size!r}. "
+            "Give a list of sizes, or a number of parts with .chunk(n, axis)."
+        )
+    return tuple(x._graph.emit("Split", [x, sizes], {"axis": axis}, len(sizes)))
+
+
+def chunk(x: Value, count: int, axis: int) -> tuple[Value, ...]:
+    count, total = check_int("chunks", count), core.dims(x)[core.normal_axis(x, axis)]
+    size = (total + count - 1) // count
+    if isinstance(total, int) and total:
+        return split(x, size, axis)
+    return split(x, [size] * (count - 1) + [total - size * (count - 1)], axis)
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    return core.op("GatherElements", x, indices, axis=axis)

@@ -1,0 +1,43 @@
+"""Sorting, with ONNX's TopK. Its order is stable, but has no place for a NaN."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from builder._ir.array import core, shapes
+from builder._ir.value import Value
+from verify._exports import FLOAT32, INT64, is_float
+
+
+def top(x: Value, count: Any, axis: int, largest: bool) -> tuple[Value, Value]:
+    axis = core.normal_axis(x, axis)
+    indices = _first(_sort_key(x), count, axis, largest)
+    return shapes.gather_elements(x, indices, axis), indices
+
+
+def argsort(x: Value, axis: int, descending: bool) -> Value:
+    axis = core.normal_axis(x, axis)
+    count = core.dims(x)[axis]
+    order = _first(_sort_key(x), count, axis, descending)
+    if is_float(x.dtype):  # a second sort parts the NaNs from the infinities
+        is_nan = shapes.gather_elements(core.op("IsNaN", x).astype(FLOAT32), order, axis)
+        order = shapes.gather_elements(order, _first(is_nan, count, axis, descending), axis)
+    return core.shaped_like(order, x)
+
+
+def _sort_key(x: Value) -> Value:
+    """Numbers in the order of `x`, with a NaN as infinity, of a dtype for which onnxruntime has TopK."""
+    if is_float(x.dtype):
+        wide = core.widened(core.stop_gradient(x._graph.read(x)))
+        return core.op("Where", core.op("IsNaN", wide), math.inf, wide)
+    if x.dtype == np.uint64:
+        return x.astype(INT64) + np.iinfo(INT64).min  # wraps around
+    return x.astype(INT64)
+
+
+def _first(key: Value, count: Any, axis: int, largest: bool) -> Value:
+    count = count.astype(INT64).reshape(1) if isinstance(count, Value) else [count]
+    return key._graph.emit("TopK", [key, count], {"axis": axis, "largest": int(largest)}, 2)[1]
