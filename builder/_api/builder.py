@@ -34,8 +34,9 @@ from builder._models.importing.model import import_model
 from builder._models.saving import save
 from builder._onnx.reader import Reader
 from builder._onnx.subgraphs import SUBGRAPH_READERS
+from builder._runtime.aliases import set_weights
 from builder._runtime.evaluate import Evaluator
-from builder._runtime.feeds import Feeds, check_arrays
+from builder._runtime.feeds import Feeds
 from builder._util.collector import collector_paused
 from builder._util.errors import BuildError
 from builder._util.journal import check_name
@@ -223,7 +224,7 @@ class Builder(CreationMethods):
         Raises:
             FeedError: A name is missing or unknown, or an array does not fit its weight.
         """
-        self._graph.weights.arrays.update(check_arrays(arrays, self._graph.weights.arrays, strict))
+        set_weights(self._graph.weights, arrays, strict)
 
     def emit(
         self, op_type: str, inputs: Sequence[Operand | None], attrs: Mapping[str, Any] | None = None, outputs: int = 1
