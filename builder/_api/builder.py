@@ -18,6 +18,7 @@ from builder._api.conditional import Conditional, open_conditional
 from builder._api.creation import CreationMethods
 from builder._api.loop import Loop, open_loop, open_scan
 from builder._api.op import Ops
+from builder._api.vmap import VmapMethods
 from builder._autodiff.custom import Gradients, custom_gradient, custom_op, register_gradient
 from builder._autodiff.grad import grad
 from builder._ir import branches
@@ -43,7 +44,7 @@ from builder._util.journal import check_name
 from verify._exports import Array, ModelOrPath, Type, dtype_name, is_float, shapes_differ
 
 
-class Builder(CreationMethods):
+class Builder(CreationMethods, VmapMethods):
     """An ONNX graph under construction, with its weights and state.
 
     Every node is verified at the call that makes it, and a call that fails changes nothing. `b.op` has every

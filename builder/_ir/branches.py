@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from attrs import evolve
 
-from builder._ir.node import Body, CustomGradient, Frame, Node
+from builder._ir.node import Body, CustomGradient, Frame, Node, Row
 from builder._ir.value import Value
 from builder._util.errors import BuildError
 from verify._exports import Type, elem_type, find_schema, type_to_proto, unknown
@@ -108,6 +108,8 @@ def _escape_message(value: Value) -> str:
     block, fix = "branch", "Pass it out with cond.yield_(...), and use cond.result()"
     if isinstance(value._frame, Body):
         block, fix = "loop", "Carry or collect it with loop.yield_(...), and use loop.results()"
+    elif isinstance(value._frame, Row):
+        block, fix = "function under vmap", "Return it from the function"
     elif isinstance(value._frame, CustomGradient):
         block, fix = "gradient rule", "Make it before the rule"
     return (

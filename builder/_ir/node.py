@@ -66,6 +66,13 @@ class Body(Frame):
 
 
 @define(eq=False, repr=False)
+class Row(Frame):
+    """A function under vmap, built for one row. No node owns it: its nodes are rewritten for all rows."""
+
+    index: Value = field(init=False)  # the row, from 0
+
+
+@define(eq=False, repr=False)
 class CustomGradient(Frame):
     """A user's gradient rule, traced once. Its `outputs` are the gradients of the `targets`, given the `cotangents`."""
 

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from builder._ir.array import core, shapes
-from builder._ir.node import Body
+from builder._ir.node import Body, Row
 from builder._ir.value import Value
 from verify._exports import Array
 
@@ -32,7 +32,7 @@ def random_levels(like: Value, stem: str) -> Value:
     site = zlib.crc32(graph.weights.layer_names.fresh(stem).encode())
     first = _scramble(graph.random_key, site, site >> 7)
     for body in graph.frame.chain:
-        if isinstance(body, Body):
+        if isinstance(body, Body | Row):
             first = _scramble(body.index.astype(np.uint32), first, site)
     second = _scramble(first, site >> 3, site)
     bits = _scramble(core.arange(graph, core.count(like)).astype(np.uint32), first, second)

@@ -1,0 +1,86 @@
+"""Sets of rows, and the values that stand for a function's values on them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from builder._ir.array import core
+from builder._ir.graph import Graph
+from builder._ir.value import Value
+from builder._ops.batching.registry import repeated
+
+
+class NeedsLoop(Exception):
+    """A value's shape may differ from row to row, so its rows cannot be stacked."""
+
+
+class Rows:
+    """The `count` rows that the open frame computes. It gives each value of the function its value for these rows."""
+
+    def __init__(self, graph: Graph, count: Any, mapped: Mapping[Value, Value] | None = None) -> None:
+        self.graph, self.frame, self.count = graph, graph.frame, count
+        self.mapped: dict[Value, Value] = dict(mapped or {})
+        self.shared: dict[Value, Value] = {}
+
+    def is_mapped(self, value: Value) -> bool:
+        return value in self.mapped
+
+    def __getitem__(self, value: Value) -> Value:
+        return self.mapped[value] if value in self.mapped else self.shared.get(value, value)
+
+    def stacked(self, value: Value) -> Value:
+        """The value with one entry for each row, even if it is shared."""
+        return self[value] if self.is_mapped(value) else repeated(stackable(self[value]), self.count)
+
+    def put(self, value: Value, result: Value, mapped: bool) -> None:
+        (self.mapped if mapped else self.shared)[value] = stackable(result) if mapped else result
+
+
+class Selection:
+    """The rows for which a boolean vector is true."""
+
+    def __init__(self, mask: Value) -> None:
+        self.frame = mask._graph.frame
+        self.indices = core.op("NonZero", mask).squeeze(0)
+        self.count = core.dims(self.indices)[0]
+        self._parts: dict[Value, Value] = {}
+
+    def take(self, whole: Value) -> Value:
+        """These rows of `whole`."""
+        return self._parts[whole] if whole in self._parts else core.op("Gather", whole, self.indices)
+
+    def put(self, whole: Value, part: Value) -> Value:
+        """`whole`, with `part` in place of these rows."""
+        return core.op("ScatterND", whole, self.indices.unsqueeze(1), part)
+
+    def record(self, whole: Value, part: Value) -> None:
+        """Notes that these rows of `whole` are `part`, so that a backward pass needs no copy of its intermediates."""
+        self._parts[whole] = part
+
+
+class Subset(Rows):
+    """Some of the rows of `parent`. Its values are gathered when they are first read."""
+
+    def __init__(self, parent: Rows, selection: Selection) -> None:
+        super().__init__(parent.graph, selection.count)
+        self._parent, self._selection = parent, selection
+
+    def is_mapped(self, value: Value) -> bool:
+        return value in self.mapped or (value not in self.shared and self._parent.is_mapped(value))
+
+    def __getitem__(self, value: Value) -> Value:
+        if value not in self.mapped and value not in self.shared:
+            whole = self._parent[value]
+            if not self._parent.is_mapped(value):
+                return whole
+            with self.graph.inside(self.frame):
+                self.mapped[value] = self._selection.take(whole)
+        return super().__getitem__(value)
+
+
+def stackable(value: Value) -> Value:
+    """`value`, if it is a tensor of known rank."""
+    if value._type.shape is None or value._type.containers:
+        raise NeedsLoop
+    return value
