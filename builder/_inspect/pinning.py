@@ -1,39 +1,34 @@
 """Infers the types of a subject again, with given sizes for its inputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
 from builder._inspect.subject import Subject
 from builder._ir.branches import merge
+from builder._ir.declared import InputShapes, pinned_types, substituted
 from builder._ir.loops import trip_count
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
-from builder._util.errors import BuildError
+from builder._runtime.feeds import by_name
 from verify import VerifyError
 from verify._exports import (
     Size,
     Symbolic,
     Type,
-    named,
-    product,
-    shapes_differ,
-    suggestion,
     unknown,
     unknowns,
     verify_node,
 )
 
-InputShapes = Mapping[str, Sequence[int | None]]
-
 
 def pin(subject: Subject, input_shapes: InputShapes) -> None:
     """Verifies each node again, and replaces the types of the subject's values."""
-    if not isinstance(input_shapes, Mapping):
-        raise BuildError(f"input_shapes is {input_shapes!r:.80}. Give a dict such as {{'x': [1, 3, 32, 32]}}.")
-    pinning = _Pinning(subject)
-    types = {name: pinning.fit(name, sizes) for name, sizes in input_shapes.items()}
+    inputs, pinning = subject.source.inputs, _Pinning(subject)
+    named = by_name(input_shapes, inputs) if isinstance(input_shapes, Mapping) else input_shapes
+    types = pinned_types({name: value._type for name, value in inputs.items()}, named)
+    for name, type_ in types.items():
+        pinning.learn(inputs[name]._type, type_)
     for leaf in subject.live.leaves:
         if leaf._kind == "input":
             leaf._type = pinning.resolved(types.get(leaf.name, leaf._type))
@@ -51,27 +46,8 @@ class _Pinning:
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._numbers: dict[Symbolic, int] = {}
+        self._numbers: dict[Size, int] = {}
         self._uncertain: set[Frame] = set()  # branches that may not be taken
-
-    def fit(self, name: str, sizes: object) -> Type:
-        inputs = self._subject.source.inputs
-        if name not in inputs:
-            fix = suggestion(str(name), inputs) or f"Its inputs are: {list(inputs)!s:.300}."
-            raise BuildError(f"A shape is given for {name!r}, but the model has no such input. {fix}")
-        listed = list(sizes) if isinstance(sizes, Iterable) else [-1]
-        if not all(size is None or (isinstance(size, Integral) and 0 <= int(size) < 2**63) for size in listed):
-            raise BuildError(f"The shape of {name!r} is {sizes!r:.80}. Give a list of sizes of 0 or more, or None.")
-        declared = inputs[name]._type
-        shape = unknowns(len(listed)) if declared.shape is None else declared.shape
-        wanted = tuple(old if new is None else int(new) for old, new in zip(shape, listed, strict=False))
-        self._learn(evolve(declared, shape=shape), evolve(declared, shape=wanted))
-        if len(shape) != len(listed) or shapes_differ(tuple(map(self._size, shape)), wanted):
-            raise BuildError(
-                f"{name!r} is {declared}, so it cannot have the shape {listed}. "
-                "Give a shape that fits, with one number for each named size in all inputs."
-            )
-        return evolve(declared, shape=wanted)
 
     def resolved(self, type_: Type) -> Type:
         contents = type_.contents and tuple(self._size(x) if isinstance(x, Symbolic) else x for x in type_.contents)
@@ -87,7 +63,7 @@ class _Pinning:
             else:
                 types = self._of_if(node) if node.branches else self._of_op(node)
             for y, type_ in zip(node.outputs, types, strict=True):
-                self._learn(y._type, type_)
+                self.learn(y._type, type_)
                 y._type = self.resolved(_refined(y._type, type_))
 
     def _of_op(self, node: Node) -> Sequence[Type]:
@@ -128,7 +104,7 @@ class _Pinning:
 
         return [y._type if y._index in body.carried_at else stack(y) for y in node.outputs]
 
-    def _learn(self, old: Type, new: Type) -> None:
+    def learn(self, old: Type, new: Type) -> None:
         for before, after in ((old.shape, new.shape), (old.contents, new.contents)):
             if before and after and len(before) == len(after):
                 for symbol, number in zip(before, after, strict=True):
@@ -136,10 +112,7 @@ class _Pinning:
                         self._numbers.setdefault(symbol, number)
 
     def _size(self, size: Size) -> Size:
-        if isinstance(size, int) or size in self._numbers:
-            return size if isinstance(size, int) else self._numbers[size]
-        terms = (n * product(self._numbers.get(x, x) for x in map(named, symbols)) for symbols, n in size.terms)
-        return sum(terms, 0)
+        return substituted(size, self._numbers)
 
 
 def _refined(old: Type, new: Type) -> Type:

@@ -73,7 +73,7 @@ def layers_of(nodes: Sequence[Node], *, whole_backward: bool = False) -> list[li
         origin = node.origin
         if origin.phase == "update" or (origin.phase == "backward" and whole_backward):
             return origin.phase
-        return node if node.frames else (origin.phase, origin.layer or origin)
+        return node if node.frames else (origin.phase, origin.layer or (origin.file, origin.line))
 
     return [list(run) for _, run in groupby((node for node in nodes if node.op != "Identity"), key)]
 

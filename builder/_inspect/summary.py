@@ -8,8 +8,9 @@ from attrs import frozen
 from builder._inspect.amounts import Amount, elements, total
 from builder._inspect.flops import Flops
 from builder._inspect.memory import Liveness, Peak, nbytes
-from builder._inspect.pinning import InputShapes, known_branch, pin
+from builder._inspect.pinning import known_branch, pin
 from builder._inspect.subject import Inspectable, Subject, layers_of, name_of, ops_of, result_of, subject_of
+from builder._ir.declared import InputShapes
 from builder._ir.loops import trip_count
 from builder._ir.node import Frame, Node
 from builder._ir.value import Value

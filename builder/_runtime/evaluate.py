@@ -1,5 +1,6 @@
 """Runs values in onnxruntime, for `b.run`."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,8 +9,10 @@ from builder._ir.array.random import draw_key
 from builder._ir.graph import Graph
 from builder._ir.lock import reads_weights
 from builder._ir.value import Value
-from builder._runtime.feeds import Feeds, check_feeds
-from builder._runtime.folding import fold
+from builder._passes.driver import run_pass
+from builder._runtime.feeds import Feeds
+from builder._runtime.folding import folding
+from builder._runtime.inner_feeds import Cut, split_feeds
 from builder._runtime.session import Session
 from verify._exports import Array
 
@@ -21,7 +24,7 @@ class Evaluator:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._sessions: dict[tuple[int, ...], Session] = {}
+        self._sessions: dict[tuple[int, ...], tuple[Session, Cut]] = {}
         self._keys = np.random.default_rng([graph.seed, 0])
 
     @reads_weights
@@ -30,17 +33,21 @@ class Evaluator:
         values = [graph.read(value) for value in values]
         if not values:
             return []
-        session = self._session(values, training)
-        arrays = check_feeds(feeds, graph.inputs, session.inputs)
+        feeds, replaced, inner = split_feeds(graph, feeds)
+        session, cut = self._session(values, list(inner), training)
+        arrays = cut.arrays(feeds, inner, session.inputs)
+        weights = ChainMap(replaced, graph.weights.arrays)
         for name in session.weights:
-            arrays[name] = graph.weights.arrays[name] if name in graph.weights.arrays else draw_key(self._keys)
+            arrays[name] = weights[name] if name in weights else draw_key(self._keys)
         return session.run(arrays)
 
-    def _session(self, values: Sequence[Value], training: bool) -> Session:
-        key = (training, *(value._serial for value in values))
+    def _session(self, values: Sequence[Value], fed: Sequence[Value], training: bool) -> tuple[Session, Cut]:
+        key = (training, len(values), *(value._serial for value in (*values, *fed)))
         if key not in self._sessions:
-            folded = fold(self._graph, values, training=training)
-            self._sessions[key] = Session(folded.graph, folded.outputs)
+            graph, cut = self._graph, Cut(self._graph, values, fed)
+            rewrites = [*folding(graph, training=training), *([cut] if fed else [])]
+            folded = run_pass(graph, values, rewrites, custom_gradients=training)
+            self._sessions[key] = Session(folded.graph, folded.outputs), cut
             if len(self._sessions) > _MAX_SESSIONS:
                 del self._sessions[next(iter(self._sessions))]
         return self._sessions[key]

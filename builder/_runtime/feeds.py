@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,20 +10,24 @@ from builder._ir.value import Value
 from builder._util.errors import FeedError
 from verify._exports import Array, DType, Size, dtype_name, is_float, shapes_differ, suggestion
 
-Feeds: TypeAlias = Mapping[str, Any]  # arrays, lists, numbers, tensors or DataFrames, in any mix
+T = TypeVar("T")
+# The keys are names or Values. The items are arrays, lists, numbers, tensors or DataFrames, in any mix.
+Feeds: TypeAlias = Mapping[Any, Any]
 
 
 def check_feeds(feeds: Feeds, known: Mapping[str, Value], needed: Sequence[Value]) -> dict[str, Array]:
     """An array for each of the `needed` inputs. Feeds for the other `known` ones are ignored."""
-    check_feed_names(feeds, known, needed)
+    feeds = check_feed_names(feeds, known, needed)
     arrays = {value.name: convert(value.name, feeds[value.name], value.dtype) for value in needed}
     check_shapes({name: array.shape for name, array in arrays.items()}, needed)
     return arrays
 
 
-def check_feed_names(feeds: Feeds, known: Mapping[str, Value], needed: Sequence[Value]) -> None:
+def check_feed_names(feeds: Feeds, known: Mapping[str, Value], needed: Sequence[Value]) -> Mapping[str, Any]:
+    """Returns the feeds by name, if each is for a `known` input and all the `needed` ones are there."""
     if not isinstance(feeds, Mapping):
         raise FeedError(f'Give a dict of input names to arrays, such as {{"x": x}}, not a {type(feeds).__name__}.')
+    feeds = by_name(feeds, known)
     for name in feeds:
         if name not in known:
             hint = suggestion(str(name), known) or f"The inputs are {list(known)}."
@@ -31,10 +35,29 @@ def check_feed_names(feeds: Feeds, known: Mapping[str, Value], needed: Sequence[
     for value in needed:
         if value.name not in feeds:
             raise FeedError(f"The input {value.name!r} has no feed. Give it an array of {value._type}.")
+    return feeds
 
 
-def check_shapes(shapes: Mapping[str, tuple[int, ...]], needed: Sequence[Value]) -> None:
-    """Checks the feeds' shapes, and that sizes with one name are equal. Gradients need that; onnxruntime skips it."""
+def by_name(items: Mapping[Any, T], known: Mapping[str, Value]) -> Mapping[str, T]:
+    """Replaces each key that is a Value, which must be one of the `known` inputs, by its name."""
+    values = [key for key in items if isinstance(key, Value)]
+    for value in values:
+        if known.get(value.name) is not value:
+            foreign = value._kind == "input" or any(x._graph is not value._graph for x in known.values())
+            raise FeedError(
+                f"{value.name!r}, made at {value._origin}, is no input of this model. "
+                + ("Use the values of its own builder." if foreign else "Only b.run may be fed other values.")
+            )
+        if value.name in items:
+            raise FeedError(f"The input {value.name!r} is given twice, by name and as a Value. Leave out one.")
+    return {key.name if isinstance(key, Value) else key: items[key] for key in items} if values else items
+
+
+def check_shapes(shapes: Mapping[str, tuple[int, ...]], needed: Sequence[Value]) -> dict[Size, int]:
+    """Checks the feeds' shapes, and returns the number for each size.
+
+    Sizes with one name must be equal. Gradients need that, and onnxruntime does not check it.
+    """
     seen: dict[Size, tuple[int, str]] = {}
     for value in needed:
         name, actual, declared = value.name, shapes[value.name], value._type.shape
@@ -49,6 +72,7 @@ def check_shapes(shapes: Mapping[str, tuple[int, ...]], needed: Sequence[Value])
                     f"The dim {symbol} is {first} in the feed {source!r}, but {size} in {name!r}. "
                     "Make them equal, or declare the inputs with different names for it."
                 )
+    return {symbol: size for symbol, (size, _) in seen.items()}
 
 
 def check_arrays(given: Feeds, current: Mapping[str, Array], strict: bool = True) -> dict[str, Array]:

@@ -43,7 +43,7 @@ class ArraySource:
         shuffle: bool | None,
     ) -> None:
         check_count("batch_size", _BATCH_SIZE if size is None else size, least=1)
-        check_feed_names(data, known, needed)
+        data = check_feed_names(data, known, needed)
         self._needed, self._size, self._shuffle = needed, int(size or _BATCH_SIZE), bool(shuffle)
         arrays = {value.name: as_array(value.name, data[value.name]) for value in needed}
         self.axes = _cut_axes(arrays, needed, layout, self._size)

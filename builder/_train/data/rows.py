@@ -3,19 +3,20 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from attrs import frozen
 
 from builder._ir.value import Value
 from builder._ir.walk import Live, passed_to
+from builder._runtime.feeds import by_name
 from builder._train.data.axes import Axes
 from builder._train.data.dependence import RowDependence
 from builder._util.errors import FeedError
 from verify._exports import named, suggestion
 
-# The name of a size, or the axis of each feed. None is no axis, so the feed goes whole into every batch.
-Rows: TypeAlias = str | Mapping[str, int | None]
+# The name of a size, or the axis of each feed, by name or Value. With None a feed goes whole into every batch.
+Rows: TypeAlias = str | Mapping[Any, int | None]
 
 ROWS_HINT = (
     'Say which axis holds the rows: by its name, as in rows="N", or for each feed, as in rows={"x": 1, "table": None}. '
@@ -64,7 +65,7 @@ def _stated_axes(rows: object, known: Mapping[str, Value]) -> dict[str, int | No
     if not isinstance(rows, Mapping):
         raise FeedError(f"rows is {rows!r:.80}. {ROWS_HINT}")
     axes: dict[str, int | None] = {}
-    for name, axis in rows.items():
+    for name, axis in by_name(rows, known).items():
         if name not in known:
             hint = suggestion(str(name), known) or f"The inputs are {list(known)}."
             raise FeedError(f"rows has {name!r}, which names no input. {hint}")

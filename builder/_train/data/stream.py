@@ -59,8 +59,8 @@ class IterableSource:
 
     def _read(self) -> Iterator[Batch]:
         feeds = None
-        for feeds in self._data:
-            check_feed_names(feeds, self._known, self._needed)
+        for given in self._data:
+            feeds = check_feed_names(given, self._known, self._needed)
             arrays = {value.name: as_array(value.name, feeds[value.name]) for value in self._needed}
             rows = count_rows(arrays, dict(islice(self.axes.items(), 1)), least=0)
             yield Batch(arrays, {}, self.axes, np.arange(max(rows, 1)))

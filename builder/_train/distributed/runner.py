@@ -103,9 +103,9 @@ class DataParallelRunner(Runner):
         local_metrics = dict.fromkeys(parallel.local_metrics)
 
         def take_share() -> int:
-            if not isinstance(batch, Batch):
-                check_feed_names(batch, self._state.graph.inputs, self.inputs)
-            part = as_batch(batch, parallel.axes).share(world.rank, world.size)
+            known = self._state.graph.inputs
+            whole = batch if isinstance(batch, Batch) else check_feed_names(batch, known, self.inputs)
+            part = as_batch(whole, parallel.axes).share(world.rank, world.size)
             feeds.update(self._checked(part.feeds()) if len(part) else {})
             return len(part)
 

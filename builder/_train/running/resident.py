@@ -9,7 +9,7 @@ import numpy as np
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._runtime.buffers import Buffers
-from builder._runtime.feeds import Feeds
+from builder._runtime.feeds import Feeds, by_name
 from builder._train.data.batches import Batch
 from builder._train.running.runner import Advance, Reload, Runner, to_python
 from builder._train.state import State
@@ -108,13 +108,14 @@ class ResidentRunner(Runner):
 
     def _checked_with_cache(self, feeds: Feeds) -> dict[str, Array]:
         """Checks the feeds, unless their dtypes and shapes are those that last passed without a conversion."""
-        signature = type(feeds) is dict and [
-            type(array) is np.ndarray and (name, array.dtype, array.shape) for name, array in feeds.items()
-        ]
+        if type(feeds) is not dict:
+            return self._checked(feeds)
+        feeds = by_name(feeds, self._state.graph.inputs)
+        signature = [type(array) is np.ndarray and (name, array.dtype, array.shape) for name, array in feeds.items()]
         if signature == self._signature:
             return {value.name: feeds[value.name] for value in self.inputs}
         arrays = self._checked(feeds)
-        if signature and all(signature) and all(array is feeds[name] for name, array in arrays.items()):
+        if all(signature) and all(array is feeds[name] for name, array in arrays.items()):
             self._signature = signature
         return arrays
 
