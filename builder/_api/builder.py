@@ -16,6 +16,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from builder._api.conditional import Conditional, open_conditional
 from builder._api.creation import CreationMethods
+from builder._api.derivatives import Derivatives
+from builder._api.inline import Inlining
 from builder._api.loop import Loop, open_loop, open_scan
 from builder._api.op import Ops
 from builder._api.vmap import VmapMethods
@@ -44,7 +46,7 @@ from builder._util.journal import check_name
 from verify._exports import Array, ModelOrPath, Type, dtype_name, is_float, shapes_differ
 
 
-class Builder(CreationMethods, VmapMethods):
+class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
     """An ONNX graph under construction, with its weights and state.
 
     Every node is verified at the call that makes it, and a call that fails changes nothing. `b.op` has every
@@ -462,7 +464,8 @@ class Builder(CreationMethods, VmapMethods):
 
         Args:
             values: A value, or a list or dict of values.
-            feeds: An array or a list for each input that `values` depend on, by name.
+            feeds: An array or a list for each input that `values` depend on, by name or by Value. A key may
+                also be a weight, or a computed value, which then needs none of the inputs behind it.
             training: The value of `b.training` in this run.
 
         Returns:

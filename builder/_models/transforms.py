@@ -9,10 +9,12 @@ from attrs import evolve
 from builder._autodiff.grad import gradients
 from builder._ir.array import shapes
 from builder._ir.array.core import op
+from builder._ir.declared import InputShapes
 from builder._ir.graph import Graph
 from builder._ir.value import Value
 from builder._models.export import check_opset, checked_model
 from builder._models.importing.model import import_model
+from builder._models.input_shapes import import_with_shapes
 from builder._onnx.writer import Store, embed
 from builder._util.errors import BuildError, ConversionError
 from verify._exports import NEWEST_OPSET, ModelOrPath, is_float, suggestion, unknowns
@@ -67,18 +69,20 @@ def convert(model: ModelOrPath, opset: int) -> onnx.ModelProto:
     return rewrite_at(model, check_opset(opset), embed)
 
 
-def simplify(model: ModelOrPath) -> onnx.ModelProto:
+def simplify(model: ModelOrPath, input_shapes: InputShapes | None = None) -> onnx.ModelProto:
     """Removes the nodes that do nothing, folds small constants and merges common subexpressions.
 
     Args:
         model: A `ModelProto`, or the path of a model file.
+        input_shapes: Sizes to fix, such as `{"x": [1, 3, None, None]}`. What follows from them is folded too.
 
     Returns:
         A new model with the same inputs, outputs and results.
 
     Raises:
         verify.ModelFileError: The file cannot be read.
-        verify.VerifyError: The model is invalid.
+        verify.VerifyError: The model is invalid, or one of its nodes does not fit these sizes.
+        BuildError: A shape does not fit its input.
 
     Example:
         >>> model = onnx.parser.parse_model(
@@ -87,12 +91,14 @@ def simplify(model: ModelOrPath) -> onnx.ModelProto:
         >>> [node.op_type for node in simplify(model).graph.node]
         ['Relu']
     """
-    return rewrite_at(model, None, embed)
+    return rewrite_at(model, None, embed, input_shapes)
 
 
-def rewrite_at(model: ModelOrPath, opset: int | None, store: Store) -> onnx.ModelProto:
+def rewrite_at(
+    model: ModelOrPath, opset: int | None, store: Store, input_shapes: InputShapes | None = None
+) -> onnx.ModelProto:
     """Imports a model and exports it again, which simplifies it. None keeps its opset."""
-    graph, _ = import_model(model)
+    graph = import_model(model)[0] if input_shapes is None else import_with_shapes(model, input_shapes)
     return _write(graph, graph.metadata.outputs, opset, store)
 
 

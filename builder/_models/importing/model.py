@@ -1,6 +1,6 @@
 """A whole model, read into a new graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -153,8 +153,12 @@ def import_model(
     chosen: Sequence[str] = (),
     tuning: bool = False,
     switch_modes: bool = False,
+    retype: Callable[[dict[str, Type]], dict[str, Type]] = dict,
 ) -> tuple[Graph, dict[str, Value]]:
-    """The graph, and the values of the main graph by name. Its `header` lists the model's inputs and outputs."""
+    """The graph, and the values of the main graph by name. Its `header` lists the model's inputs and outputs.
+
+    `retype` gets the types that the file declares for its inputs, and returns those that inference starts from.
+    """
     file = _checked(read_model(model, open_data=True))
     proto = file.proto.graph
     own = next((entry.version for entry in file.proto.opset_import if entry.domain in STANDARD), BASE_OPSET)
@@ -180,9 +184,9 @@ def import_model(
         reserved=frozenset([*stored, *(info.name for info in proto.input), *(y for n in proto.node for y in n.output)]),
     ).nested(proto)
     with graph.unlisted(), graph.deriving(Origin("the imported model")):
-        for info in graph.metadata.header.graph.input:
-            if info.name not in stored:
-                reader.scope[info.name] = graph.declare(info.name, _input_type(info), "input")
+        inputs = {info.name: _input_type(info) for info in graph.metadata.header.graph.input if info.name not in stored}
+        for name, type_ in retype(inputs).items():
+            reader.scope[name] = graph.declare(name, type_, "input")
         graph.metadata.outputs = dict(zip((info.name for info in proto.output), reader.read_graph(proto), strict=True))
     file.close()
     if tuning:

@@ -1,0 +1,91 @@
+"""Directional derivatives, Jacobians and Hessians. All are built from the backward pass, so they need no rules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from attrs import evolve
+
+from builder._autodiff.grad import grad, gradients
+from builder._ir import loops
+from builder._ir.array import core, shapes
+from builder._ir.graph import Graph
+from builder._ir.literals import lift
+from builder._ir.value import Value
+from builder._util.errors import BuildError, MissingGradientError
+from verify._exports import shapes_differ
+
+Linear = Callable[[Value], Value]
+_FORWARD_COST = 4  # a column of the Jacobian costs about this many rows, at worst
+
+
+def jvp(graph: Graph, y: Value, xs: Sequence[Value], tangents: Sequence[Any]) -> Value:
+    if len(xs) != len(tangents):
+        raise BuildError(f"{graph.origin()}: there are {len(tangents)} tangents for {len(xs)} values. Give one each.")
+    with graph.journal:
+        push = _pushforward(graph, y, xs)
+        return push([_checked_tangent(x, tangent) for x, tangent in zip(xs, tangents, strict=True)])
+
+
+def jacobian(graph: Graph, y: Value, x: Value) -> Value:
+    with graph.journal:
+        grad(graph, y, [x], None)  # for its checks
+        return _jacobian(graph, graph.read(y), x)
+
+
+def hessian(graph: Graph, y: Value, x: Value) -> Value:
+    with graph.journal:
+        (slope,) = grad(graph, y, [x], None)
+        if y.size != 1:
+            raise BuildError(
+                f"{graph.origin()}: {y.name!r} is {y._type}, but a Hessian is that of one number. "
+                "Reduce it, as with .sum(). For a Hessian of each row, use b.vmap."
+            )
+        return _jacobian(graph, slope, x)
+
+
+def _pushforward(graph: Graph, y: Value, xs: Sequence[Value]) -> Callable[[Sequence[Value]], Value]:
+    """The gradient `u J` is linear in the cotangent `u`, so its own gradient for the cotangent `t` is `J t`."""
+    graph.check_own(y)
+    with graph.marking("backward"):
+        zeros = core.full_like(y, 0)
+        cotangent = graph.assume(zeros, evolve(zeros._type, contents=None))
+    pulled = grad(graph, y, xs, cotangent)
+    return lambda tangents: gradients(graph, list(zip(pulled, tangents, strict=True)), [cotangent])[0]
+
+
+def _checked_tangent(x: Value, given: Any) -> Value:
+    tangent = lift(x._graph, given, x.dtype)
+    if isinstance(given, int | float):
+        return shapes.expand_like(tangent, x)
+    if tangent._type.kind != x._type.kind or shapes_differ(tangent._type.shape, x._type.shape):
+        raise BuildError(
+            f"{x._graph.origin()}: the tangent is {tangent._type}, but {x.name!r} is {x._type}. "
+            "Give it the same dtype and shape."
+        )
+    return shapes.reshape_like(tangent, x)
+
+
+def _jacobian(graph: Graph, y: Value, x: Value) -> Value:
+    """Builds it row by row, or column by column if there are far fewer of those."""
+    start = graph.assignments.stored[x] if x._kind == "state" else graph.read(x)
+    sizes = [*core.dims(y), *core.dims(start)]
+    with graph.marking("backward"):
+        if core.usual_count(start) * _FORWARD_COST < core.usual_count(y):
+            try:
+                with graph.journal:
+                    push = _pushforward(graph, y, [x])
+                    columns = _on_basis(lambda tangent: push([tangent]), start)
+                    return shapes.move_axis(columns, 0, -1).astype(x.dtype).reshape(sizes)
+            except (MissingGradientError, BuildError):
+                pass  # a gradient rule has no gradient of its own, or y is a constant gradient
+        return _on_basis(lambda cotangent: gradients(graph, [(y, cotangent)], [start])[0], y).reshape(sizes)
+
+
+def _on_basis(function: Linear, like: Value) -> Value:
+    """Stacks the results of a linear function for each one-hot tensor of the shape of `like`."""
+    positions = shapes.reshape_like(core.arange(like._graph, core.count(like)), like)
+
+    def step(index: Value, _: list[Value]) -> loops.BodyResults:
+        return [], [function((positions == index).astype(like.dtype))]
+
+    return loops.repeat(core.op("Size", like), [], step)[1][0]

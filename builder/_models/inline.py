@@ -1,0 +1,190 @@
+"""`b.inline`: imports a model for the types of given values, and copies its nodes onto them."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from builder._autodiff.custom import register_gradient
+from builder._ir.array import core
+from builder._ir.copy import Copy, CopyHooks
+from builder._ir.foreign import UNKNOWN
+from builder._ir.graph import Graph
+from builder._ir.literals import lift
+from builder._ir.node import Node
+from builder._ir.value import Value
+from builder._models.importing.model import import_model
+from builder._onnx.header import all_nodes
+from builder._onnx.reader import STANDARD
+from builder._ops.assertions import runtime_assert
+from builder._passes.driver import run_pass
+from builder._passes.fold import inline_call
+from builder._util.errors import BuildError
+from builder._util.origin import Origin
+from verify._exports import ModelOrPath, Size, Type, read_model, shapes_differ, suggestion
+
+# For each inlined weight, a digest of its first elements and of the model that it came from.
+Sources = dict[str, bytes]
+
+
+def inline(
+    graph: Graph, model: ModelOrPath, inputs: Mapping[str, Any], prefix: str, chosen: Sequence[str], sources: Sources
+) -> dict[str, Value]:
+    """Adds the model's nodes to the open frame. `prefix` is empty or ends in a dot."""
+    if not isinstance(inputs, Mapping):
+        raise BuildError(f'{graph.origin()}: give a dict of the model\'s inputs to values, such as {{"x": x}}.')
+    arguments: dict[str, Value] = {}
+
+    def bind(declared: Mapping[str, Type]) -> dict[str, Type]:
+        arguments.update(_arguments(graph, declared, inputs))
+        return {name: value._type for name, value in arguments.items()}
+
+    with graph.journal:
+        # Inference starts from the caller's types, so no size symbol of the model's gets into the graph.
+        imported, _ = import_model(model, chosen=chosen, tuning=True, retype=bind)
+        weights = _declare_weights(graph, imported, prefix, _digest(model), sources)
+        # Calls are expanded, since two models may have different functions of one name.
+        flat = run_pass(imported, imported.metadata.outputs.values(), [inline_call], custom_gradients=True)
+        hooks = _Relocate(imported, prefix, arguments | weights, graph.origin())
+        copy = Copy(graph, flat.outputs, [hooks])
+        for node in copy.live.nodes:
+            hooks.rename(node)
+        copy.copy_leaves()
+        copy.run(flat.graph.root)
+        _adopt_foreign(graph, imported.metadata.header, hooks.foreign)
+        return dict(zip(imported.metadata.outputs, copy.outputs, strict=True))
+
+
+def _arguments(graph: Graph, declared: Mapping[str, Type], given: Mapping[str, Any]) -> dict[str, Value]:
+    for name in given:
+        if name not in declared:
+            hint = suggestion(str(name), declared) or f"Its inputs are {list(declared)!s:.400}."
+            raise BuildError(f"{graph.origin()}: the model has no input {name!r}. {hint}")
+    arguments, numbers = {}, dict[Size, int]()
+    for name, type_ in declared.items():
+        if name not in given:
+            raise BuildError(f"{graph.origin()}: the model's input {name!r} is missing. Give it a value of {type_}.")
+        if type_.dtype is UNKNOWN:
+            arguments[name] = lift(graph, given[name])
+            continue
+        value = lift(graph, given[name], type_.dtype)
+        pairs = list(zip(type_.shape or (), value._type.shape or (), strict=False))
+        clash = any(isinstance(size, int) and numbers.setdefault(symbol, size) != size for symbol, size in pairs)
+        if value._type.kind != type_.kind or shapes_differ(value._type.shape, type_.shape) or clash:
+            raise BuildError(
+                f"{graph.origin()}: the model's input {name!r} is {type_}, but {value.name!r} is {value._type}. "
+                "Give it that dtype and shape, with one number for each named size. To add an axis, use b.vmap."
+            )
+        arguments[name] = value if type_.shape is None or type_.containers else _with_fixed_sizes(value, name, type_)
+    return arguments
+
+
+def _with_fixed_sizes(value: Value, name: str, declared: Type) -> Value:
+    """Checks at run time the sizes that only the model fixes. Its nodes may have them built in, as in a Reshape."""
+    graph, wanted = value._graph, declared.shape or ()
+    if value._type.shape is None:
+        value = value.reshape([value.length(axis) for axis in range(len(wanted))])
+    sizes = list(value._type.shape or ())
+    for axis, size in enumerate(wanted):
+        if isinstance(size, int) and sizes[axis] != size:
+            problem = f"The inlined model's input {name!r} is {declared}. To apply the model to each row, use b.vmap."
+            sizes[axis] = size
+            checked = runtime_assert(core.length(value, axis) != size, problem, value)
+            value = graph.assume(checked, Type(value.dtype, tuple(sizes)))
+    return value
+
+
+def _digest(model: ModelOrPath) -> bytes:
+    """Identifies a model by its nodes and tensors, without the data that lies in other files."""
+    proto, digest = read_model(model).proto, hashlib.sha256()
+    for part in (*proto.graph.node, *proto.graph.initializer, *proto.graph.sparse_initializer, *proto.functions):
+        digest.update(part.SerializeToString())
+    return digest.digest()
+
+
+def _declare_weights(graph: Graph, imported: Graph, prefix: str, digest: bytes, sources: Sources) -> dict[str, Value]:
+    """Declares the model's params and states, or finds those of an earlier call. Returns them by the model's names."""
+    weights = {}
+    for own, value in (imported.params | imported.states).items():
+        name, array = prefix + own, imported.weights.arrays[own]
+        source = digest + hashlib.sha256(array.ravel().view(np.uint8).data).digest()
+        if name not in graph.values.taken:
+            graph.declare(name, value._type, value._kind, array)
+            graph.journal.put(sources, name, source)
+        elif sources.get(name) != source or graph.values.taken[name]._kind != value._kind:
+            holder = "a weight of a different model" if name in sources else "another value"
+            raise BuildError(
+                f"{graph.origin()}: the model's weight {name!r} has the name of {holder}. "
+                "Give each model a prefix= of its own."
+            )
+        weights[own] = graph.values.taken[name]
+        if owner := imported.metadata.owners.get(value):
+            graph.journal.put(graph.metadata.owners, weights[own], prefix + owner)
+    for layer, module in imported.metadata.modules.items():
+        graph.journal.put(graph.metadata.modules, prefix + layer, prefix + module)
+    return weights
+
+
+class _Relocate(CopyHooks):
+    """Gives a copy the caller's values for the model's leaves, and collects its foreign nodes."""
+
+    def __init__(self, imported: Graph, prefix: str, leaves: Mapping[str, Value], call: Origin) -> None:
+        self._imported, self._prefix, self._leaves, self._call = imported, prefix, leaves, call
+        self.foreign: list[Node] = []
+
+    def rename(self, node: Node) -> None:
+        """Makes a node of the imported graph, and so its copy, tell which call it belongs to."""
+        layer = (self._prefix + node.origin.layer).rstrip(".")
+        node.origin = Origin(f"{node.origin} of the model inlined at {self._call}", layer=layer)
+        for y in node.outputs:
+            y._name = y._name and self._prefix + y._name
+
+    def leaf(self, value: Value) -> Value:
+        graph = self.copy.graph
+        if value._array is not None:
+            return graph.constant(value._array, self._prefix + value.name)
+        if value._kind == "switch":
+            return graph.training if value.name == graph.training.name else graph.random_key
+        return graph.read(self._leaves[value.name])
+
+    def after_node(self, node: Node, outputs: Sequence[Value], copies: Sequence[Value]) -> Sequence[Value]:
+        if node.foreign and copies[0]._node:
+            self.foreign.append(copies[0]._node)
+        return copies
+
+
+def _adopt_foreign(graph: Graph, header: onnx.ModelProto, nodes: Iterable[Node]) -> None:
+    """Lists foreign nodes in the graph, with the versions of their domains and the builder's gradient rules."""
+    metadata, versions = graph.metadata, {entry.domain: entry.version for entry in header.opset_import}
+    ruled = set()
+    for node in nodes:
+        assert node.source
+        graph.journal.put(metadata.foreign, node, None)
+        if node.op in metadata.gradient_rules:
+            ruled.add((node.source.domain, node.source.op_type, node.op))
+        for proto in all_nodes([node.source]):
+            if proto.domain not in STANDARD:
+                _import_domain(graph, proto, versions[proto.domain])
+    for domain, op_type, op in sorted(ruled):
+        register_gradient(graph, domain, op_type, metadata.gradient_rules[op])
+
+
+def _import_domain(graph: Graph, proto: onnx.NodeProto, version: int) -> None:
+    imports = graph.metadata.header.opset_import
+    stated = next((entry.version for entry in imports if entry.domain == proto.domain), None)
+    if stated is None:
+        imports.append(onnx.helper.make_opsetid(proto.domain, version))
+        graph.journal.record(imports.pop)
+    elif _since(proto, stated) != _since(proto, version):
+        raise BuildError(
+            f"{graph.origin()}: the model's {proto.op_type!r} is of version {version} of {proto.domain!r}, but the "
+            f"builder has version {stated}, and one model holds only one. Export the models with the same version."
+        )
+
+
+def _since(proto: onnx.NodeProto, version: int) -> int:
+    """The version of its domain at which an op last changed, as far as onnx knows."""
+    known = proto.op_type.isascii() and proto.domain.isascii() and onnx.defs.has(proto.op_type, version, proto.domain)
+    return onnx.defs.get_schema(proto.op_type, version, proto.domain).since_version if known else version
