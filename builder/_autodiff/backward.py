@@ -79,7 +79,7 @@ class _BackwardPass:
             if not arrived:
                 continue
             try:
-                with self._graph.deriving(node.origin):
+                with self._graph.deriving(node.origin.part_of(node.op)):
                     contributions = self._through_if(node, arrived) if node.branches else self._through(node, arrived)
                     for value, g in contributions:
                         self.accumulate(totals, value, g)

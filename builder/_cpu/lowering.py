@@ -61,7 +61,8 @@ class _Differentiated(CopyHooks):
 
         def restricted(node: Node) -> Rewritten:
             if node.y in self.values and not (node.frames or node.foreign or node.opset < 7):
-                with suppress(Unsupported, BuildError):  # if the node needs a gradient, its rule says why it has none
+                # If the node needs a gradient, its rule says why it has none.
+                with suppress(Unsupported, BuildError), self.copy.graph.deriving(node.origin.part_of(node.op)):
                     return rewrite(node)
             return None
 

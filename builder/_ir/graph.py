@@ -172,7 +172,7 @@ class Graph:
     def origin(self) -> Origin:
         """The user's line, the layer and the phase that a new node is attributed to."""
         origin = self._derived_from or user_line(self.prefix[:-1])
-        return Origin(*origin[:3], self._phase) if self._phase else origin
+        return Origin(*origin[:3], self._phase, origin.op) if self._phase else origin
 
     def refusal(self, op: str, findings: Sequence[Finding], opset: int | None = None) -> VerifyError:
         heading = self._heading(op, opset or self.opset)

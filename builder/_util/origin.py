@@ -26,6 +26,11 @@ class Origin(NamedTuple):
     line: int = 0
     layer: str = ""  # the name of the innermost layer or scope
     phase: Phase = "forward"
+    op: str = ""  # of the user's node, if this one is only a part of it or of its gradient
+
+    def part_of(self, op: str) -> "Origin":
+        """The origin of the nodes that are derived from a node of `op` with this origin."""
+        return self if self.op else self._replace(op=op)
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}" if self.line else self.file
