@@ -4,7 +4,7 @@ from pathlib import Path
 
 from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._ops.decompositions import DECOMPOSITIONS
-from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, REMARKS, ZERO
+from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, REMARKS, STRAIGHT_THROUGH, ZERO
 from builder._ops.versions import NEWEST_REVIEWED
 from verify._schemas import NEWEST_OPSET, find_schema, op_names
 
@@ -31,7 +31,9 @@ def place(op: str) -> tuple[str, str] | None:
         return "zero", ZERO[op]
     if op in REFUSED:
         return "refused", REFUSED[op]
-    if op not in SUBGRAPH_READERS and not (has_floats(op, "inputs") and has_floats(op, "outputs")):
+    if op not in {*SUBGRAPH_READERS, *STRAIGHT_THROUGH} and not (
+        has_floats(op, "inputs") and has_floats(op, "outputs")
+    ):
         return None
     if any(op in table for table in (INPUT_RULES, JOINT_RULES, DECOMPOSITIONS, SUBGRAPH_READERS, REMARKS)):
         return "yes", REMARKS.get(op, "")

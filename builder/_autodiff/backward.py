@@ -7,22 +7,21 @@ from attrs import evolve
 
 from builder._autodiff.cotangent import Cotangent, align
 from builder._autodiff.custom import apply_rule
+from builder._autodiff.flow import sources
 from builder._autodiff.loop import through_loop
 from builder._ir.array import core
 from builder._ir.branches import filler, join
-from builder._ir.foreign import UNKNOWN
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Frame, Node, next_serial
 from builder._ir.value import Value
-from builder._ir.walk import Live, passed_to, reachable
+from builder._ir.walk import Live, reachable
 from builder._ops import traits
 from builder._ops.broadcast import sum_to
-from builder._ops.cotangents import as_cotangent, widened_node, zeros_like
+from builder._ops.cotangents import as_cotangent, is_integer, widened_node, zeros_like
 from builder._ops.decompositions import DECOMPOSITIONS, decompose
-from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED, ZERO
+from builder._ops.gradients import INPUT_RULES, JOINT_RULES, REFUSED
 from builder._ops.versions import Unsupported, step_towards
 from builder._util.errors import MissingGradientError
-from verify._exports import is_float
 
 Cotangents = dict[Value, Cotangent]
 
@@ -35,18 +34,6 @@ def backward(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Va
         return walk.run([(y, Cotangent(cotangent)) for y, cotangent in seeds], *graph.frame.chain)
 
 
-def _sources(value: Value) -> Sequence[Value]:
-    """The values that a cotangent of `value` is sent to."""
-    node = value._node
-    if not (value.dtype is UNKNOWN or is_float(value.dtype) or value.dtype.kind == "c"):
-        return ()
-    if node is None or node.frames:
-        return passed_to(value)
-    if node.custom_gradient:
-        return node.custom_gradient.targets
-    return () if node.op in ZERO or node.stops_gradient else node.operands
-
-
 class _BackwardPass:
     """One backward pass from `ys` to `xs` over the `live` nodes. It goes no further than `ends`."""
 
@@ -54,7 +41,7 @@ class _BackwardPass:
         self, graph: Graph, live: Live, xs: Sequence[Value], ys: Sequence[Value], ends: Collection[Value] = ()
     ) -> None:
         self._graph, self._live, self._xs = graph, live, xs
-        edges = [(source, value) for value in live.computed if value not in ends for source in _sources(value)]
+        edges = [(source, value) for value in live.computed if value not in ends for source in sources(value)]
         # The values on a path from one of `xs` to one of `ys`, and those of them that pass a cotangent on.
         self._active = reachable(xs, edges) & reachable(ys, ((value, source) for source, value in edges))
         self._passing = {value for source, value in edges if source in self._active}
@@ -107,7 +94,7 @@ class _BackwardPass:
             rewritten = self._through_rewrite(node, cotangents, list(wanted.values()))
             if rewritten is not None:
                 return rewritten
-        wide = widened_node(node)
+        wide = widened_node(node, integers=any(is_integer(x.dtype) for x in wanted.values()))
         gradients: Mapping[int, Value | None]
         if node.op in JOINT_RULES:
             gradients = dict(enumerate(JOINT_RULES[node.op](wide, [cotangents.get(y) for y in node.outputs])))
@@ -131,9 +118,9 @@ class _BackwardPass:
             results = decompose(here)
         if results is None:
             return None
-        sources = {graph.read(x): x for x in wanted}
+        originals = {graph.read(x): x for x in wanted}
         seeds = [(results[y._index], g) for y, g in cotangents.items()]
-        return [(sources[x], g.masked()) for x, g in backward(graph, seeds, list(sources), since).items()]
+        return [(originals[x], g.masked()) for x, g in backward(graph, seeds, list(originals), since).items()]
 
     def _through_if(self, node: Node, arrived: Cotangents) -> list[tuple[Value, Cotangent]]:
         """Differentiates an If by an If on the same condition, whose branches are the backward passes of its own."""

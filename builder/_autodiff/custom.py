@@ -15,10 +15,10 @@ from builder._ir.literals import lift
 from builder._ir.node import CustomGradient, Node
 from builder._ir.public_nodes import Node as NodeView
 from builder._ir.value import Value
-from builder._ops.cotangents import cast, zeros_like
+from builder._ops.cotangents import cast, is_integer, zeros_like
 from builder._util.errors import BuildError
 from builder._util.journal import check_name
-from verify._exports import Type, shapes_differ
+from verify._exports import FLOAT32, Type, shapes_differ
 
 # One for each target, or None for one that gets no gradient.
 Gradients: TypeAlias = Sequence[Value | None] | Value
@@ -77,7 +77,7 @@ def apply_rule(node: Node, rule: CustomGradient, cotangents: Mapping[Value, Valu
     copy = Copy(node.y._graph, rule.outputs, within=rule)
     for y, formal in zip(node.outputs, rule.cotangents, strict=True):
         if formal in copy.live.values:
-            copy[formal] = cast(cotangents[y] if y in cotangents else zeros_like(y), y.dtype)
+            copy[formal] = cast(cotangents[y] if y in cotangents else zeros_like(y), formal.dtype)
     copy.run(rule)
     return list(zip(rule.targets, copy.outputs, strict=True))
 
@@ -101,7 +101,7 @@ def _attach_registered(graph: Graph, node: Node) -> None:
 
 def _attach(graph: Graph, node: Node, xs: Sequence[Value | None], build: Callable[..., Gradients]) -> None:
     rule = CustomGradient(node.frame.chain, graph.origin())
-    rule.cotangents = [graph.formal(rule, "cotangent", evolve(y._type, contents=None)) for y in node.outputs]
+    rule.cotangents = [graph.formal(rule, "cotangent", _gradient_type(y)) for y in node.outputs]
     with graph.inside(rule), graph.unlisted(), graph.marking("backward"):
         given = build(*rule.cotangents)
         gradients = list(given) if isinstance(given, list | tuple) else [given]
@@ -113,15 +113,20 @@ def _attach(graph: Graph, node: Node, xs: Sequence[Value | None], build: Callabl
         for x, gradient in zip(xs, gradients, strict=True):
             if x is not None and gradient is not None:
                 rule.targets.append(x)
-                rule.outputs.append(_checked(lift(graph, gradient, x.dtype), x))
+                rule.outputs.append(_checked(lift(graph, gradient, _gradient_type(x).dtype), x))
     previous, node.custom_gradient, rule.owner = node.custom_gradient, rule, node
     graph.journal.record(lambda: setattr(node, "custom_gradient", previous))
 
 
+def _gradient_type(x: Value) -> Type:
+    """The type in which a user's rule takes or gives the gradient of `x`."""
+    return evolve(x._type, dtype=FLOAT32 if is_integer(x.dtype) else x.dtype, contents=None)
+
+
 def _checked(gradient: Value, x: Value) -> Value:
-    if gradient._type.kind != x._type.kind or shapes_differ(gradient._type.shape, x._type.shape):
+    if gradient._type.kind != _gradient_type(x).kind or shapes_differ(gradient._type.shape, x._type.shape):
         raise BuildError(
             f"{x._graph.origin()}: the rule gives {gradient._type} for {x.name!r}, which is {x._type}. "
-            "Give a gradient the dtype and shape of its value."
+            "Give a gradient the dtype and shape of its value, or float32 for an integer."
         )
     return shapes.reshape_like(gradient, x)

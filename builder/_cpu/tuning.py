@@ -5,6 +5,7 @@ from functools import partial
 
 from builder._cpu.embeddings import EmbeddingGradients
 from builder._cpu.masks import MasksAsProducts
+from builder._cpu.packed_weights import DequantizeJustInTime
 from builder._cpu.peepholes import peephole
 from builder._cpu.rematerialization import Rematerialize
 from builder._cpu.sizes import ShapesFromInputs
@@ -28,6 +29,7 @@ def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value]) -> tupl
         ShapesFromInputs(),
         masks,
         embeddings,
+        DequantizeJustInTime(),
         Rematerialize(subexpressions),
         partial(peephole, identities),
         *folding(graph, training=False),

@@ -2,9 +2,11 @@
 
 The cotangent of a sequence is a sequence of the same shapes. That of a 16-bit float is float32: a mean over a million
 elements sends each a millionth, of which float16 keeps one digit, and a few more factors would leave zero.
+That of a smaller float or of a quantized integer is float32 too.
 """
 
 from collections.abc import Callable
+from functools import cache
 
 from attrs import evolve
 
@@ -15,11 +17,24 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops import traits
 from builder._ops.versions import Unsupported, emit_at
-from verify._exports import FLOAT32, DType, Type, elem_type, is_float
+from verify._exports import FLOAT32, DType, Port, Type, elem_type, is_float
+
+_POSITIONS = frozenset(["tensor(int32)", "tensor(int64)"])
+
+
+@cache
+def is_integer(dtype: DType) -> bool:
+    """Whether `dtype` is an integer, even one of under 8 bits, which has no `kind` in NumPy."""
+    return dtype.name.startswith(("int", "uint"))
+
+
+def holds_positions(port: Port) -> bool:
+    """Whether an op's input or output is for indices, axes or sizes, rather than for data."""
+    return port.kinds <= _POSITIONS
 
 
 def cotangent_type(type_: Type) -> Type:
-    return evolve(type_, dtype=FLOAT32, contents=None) if _is_half(type_.dtype) else type_
+    return evolve(type_, dtype=FLOAT32, contents=None) if _is_narrow(type_.dtype) or is_integer(type_.dtype) else type_
 
 
 def as_cotangent(g: Value) -> Value:
@@ -27,12 +42,18 @@ def as_cotangent(g: Value) -> Value:
     return cast(g, cotangent_type(g._type).dtype)
 
 
-def widened_node(node: Node) -> Node:
-    """`node` as its gradient rule sees it: with its 16-bit tensors in the dtype of their cotangents."""
-    halves = [x for x in (*node.operands, *node.outputs) if _is_half(x.dtype) and not x._type.containers]
-    if not halves or node.op == "Dropout":  # Dropout's gradient adds the mask to this very node's outputs
+def widened_node(node: Node, integers: bool = False) -> Node:
+    """`node` as its gradient rule sees it: with small floats, and with `integers` all its data, as float32."""
+    narrow = [x for x in (*node.operands, *node.outputs) if _is_narrow(x.dtype)]
+    if integers:
+        ports = [(x, node.schema.input(index)) for index, x in enumerate(node.inputs) if x is not None]
+        ports += [(y, node.schema.output(y._index)) for y in node.outputs]
+        narrow += [x for x, port in ports if is_integer(x.dtype) and not holds_positions(port)]
+    tensors = [x for x in narrow if not x._type.containers]
+    # Dropout's gradient adds the mask to this very node's outputs, and QuantizeLinear's needs the range of their dtype.
+    if not tensors or node.op in ("Dropout", "QuantizeLinear"):
         return node
-    wide: dict[Value | None, Value] = {x: x.astype(FLOAT32) for x in halves}
+    wide: dict[Value | None, Value] = {x: x.astype(FLOAT32) for x in tensors}
     twin = evolve(node, inputs=tuple(wide.get(x, x) for x in node.inputs))
     if node.op in traits.EXTREMES:
         # The gradient compares the result with the operands, and onnxruntime may round only the result to 16 bits.
@@ -55,8 +76,8 @@ def add(a: Value, b: Value) -> Value:
     return _map(lambda left, right: left + right, a.dtype, a, b)
 
 
-def _is_half(dtype: DType) -> bool:
-    return dtype.itemsize == 2 and is_float(dtype)
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.itemsize <= 2 and is_float(dtype)
 
 
 def _map(function: Callable[..., Value], dtype: DType, first: Value, *others: Value) -> Value:

@@ -12,7 +12,7 @@ from builder._ir.value import Value
 
 InputRule = Callable[[Node, Value], Value | None]
 AnyInputRule = TypeVar("AnyInputRule", bound=InputRule)
-JointRule = Callable[[Node, list[Value | None]], Sequence[Value]]
+JointRule = Callable[[Node, list[Value | None]], Sequence[Value | None]]
 
 INPUT_RULES: dict[str, dict[int, InputRule]] = {}
 JOINT_RULES: dict[str, JointRule] = {}
@@ -24,6 +24,8 @@ REFUSED: dict[str, str] = {}
 PIECEWISE_CONSTANT = "It is piecewise constant."
 ONLY_SHAPE = "It reads only its input's shape."
 NO_FLOAT_INPUT = "It has no float input."
+# Ops whose integer results are quantized numbers, which pass a gradient back as if they were not rounded.
+STRAIGHT_THROUGH: set[str] = set()
 # For an op that has a gradient: the cases that it refuses or treats specially, for docs/gradient-table.md.
 REMARKS: dict[str, str] = {}
 
