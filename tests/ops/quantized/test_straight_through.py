@@ -1,4 +1,4 @@
-"""Gradients through the standard quantization ops, against formulas in NumPy."""
+"""Gradients through the standard quantization ops, against formulas in NumPy and finite differences."""
 
 import ml_dtypes
 import numpy as np
