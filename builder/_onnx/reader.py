@@ -18,6 +18,7 @@ from builder._ir.node import Node, next_serial
 from builder._ir.value import Value
 from builder._onnx.foreign_types import output_types
 from builder._onnx.header import all_nodes, function_key
+from builder._onnx.repairs import emit_repaired
 from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._ops.contrib.registry import CONTRIB_OPS
 from builder._util.errors import BuildError
@@ -125,7 +126,7 @@ class Reader:
         split = inputs[-1] if op == "SplitToSequence" and attrs.get("keepdims") == 0 and len(inputs) == 2 else None
         if split is not None and split.shape == () and split._type.numbers == (1,):
             inputs = inputs[:1]  # PyTorch's unbind. The spec would keep the axis, and onnxruntime drops it.
-        return self.graph.emit(op, inputs, attrs, outputs, self.opset)
+        return emit_repaired(self.graph, op, inputs, attrs, outputs, self.opset)
 
     def inline(
         self, function: onnx.FunctionProto, inputs: Inputs, attributes: Iterable[onnx.AttributeProto]

@@ -17,10 +17,11 @@ from builder._models.importing.order import sorted_copy
 from builder._models.importing.roles import Role, Roles
 from builder._onnx.header import function_key, header_of
 from builder._onnx.reader import STANDARD, Inputs, Reader
+from builder._onnx.repairs import repair_model
 from builder._onnx.writer import ROLES
 from builder._util.errors import BuildError
 from builder._util.origin import Origin
-from verify import VerifyError, check
+from verify import VerifyError
 from verify._exports import (
     Array,
     ModelFile,
@@ -213,7 +214,7 @@ def _looks_fixed(array: Array) -> bool:
 
 
 def _checked(file: ModelFile) -> ModelFile:
-    findings = check(file.proto)
+    file, findings = repair_model(file)
     faults = [f for f in findings if (f.severity == "error" and f.rule not in _MENDED) or f.rule == "model.unchecked"]
     if faults:
         reports = [report(f"At {fault.node}", fault) for fault in faults[:_MAX_LISTED]]
