@@ -6,8 +6,10 @@ from verify._cache import CachingVerifier
 from verify._catalogue import RULES
 from verify._files import BINARY_START, DECODE_ERRORS, ModelFile, ModelOrPath, decode, format_of, map_of, read_model
 from verify._findings import report
+from verify._model.declared import ir_version_with
 from verify._model.order import outer_names
 from verify._node import verify_node
+from verify._packed import raw_data
 from verify._patterns import CALL, SENSITIVE, magnified_tails
 from verify._protos import as_text, element_bits, is_external, is_size_name, nested_nodes, stored_tensors, subgraphs
 from verify._rules.pool import DROPS_LAST_WINDOW
@@ -84,6 +86,7 @@ __all__ = [
     "find_schema",
     "format_of",
     "ir_version",
+    "ir_version_with",
     "is_external",
     "is_float",
     "is_size_name",
@@ -95,6 +98,7 @@ __all__ = [
     "outer_names",
     "patterns",
     "product",
+    "raw_data",
     "read_model",
     "read_windows",
     "report",

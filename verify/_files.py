@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -14,9 +14,10 @@ from google.protobuf import json_format, message, text_format
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from verify._findings import ModelFileError
+from verify._packed import PackedArray
 from verify._protos import as_text, element_bits, is_external, storage_fault, stored_tensors
 from verify._sparse import flat_indices, index_fault, layout_fault
-from verify._types import Array
+from verify._types import Array, is_float
 
 ModelOrPath: TypeAlias = ModelProto | str | os.PathLike[str]
 
@@ -29,6 +30,7 @@ _REWRITE = "Correct it, or give a binary model the extension .onnx."
 # Each map holds a file open, and some exporters write a file for each tensor.
 _SMALLEST_MAPPED = 2**20
 _MAX_COPIED = 4096  # bytes: a smaller tensor keeps no map open
+_MAX_UNPACKED = 2**14  # elements
 _MAX_ATTEMPTS = 20
 _ELEMENTS_PER_VALUE, _MAX_EXCESS = 100, 2**27
 _MISTAKEN = {
@@ -47,21 +49,28 @@ class ModelFile:
     proto: ModelProto
     folder: Path | None
     _label: str = "The model"
+    _real_folder: Path | None = None  # where the model's own file lies, if that is a link, as in Hugging Face's cache
     _data: dict[Path, Array] = Factory(dict)
     _dense: dict[bytes, Array] = Factory(dict)
     _excess: int = 0  # the bytes of `_dense` past _ELEMENTS_PER_VALUE
     _places: dict[tuple[object, ...], tuple[Path, int, int]] = Factory(dict)
 
     def array(self, tensor: TensorProto) -> Array:
-        """A tensor's elements. Those of a large data file are mapped read-only, and so read on demand."""
+        """A tensor's elements. Those of a large data file are mapped read-only, and large packed integers stay so."""
         if fault := storage_fault(tensor):
             raise self._error(tensor, f"{fault}. Export the model again.")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        is_packed = element_bits(tensor.data_type) < 8
+        stays_packed = is_packed and not is_float(dtype) and math.prod(tensor.dims) > _MAX_UNPACKED
+        if stays_packed and not is_external(tensor) and tensor.HasField("raw_data"):
+            return cast(Array, PackedArray(np.frombuffer(tensor.raw_data, np.uint8), dtype, tuple(tensor.dims)))
         if is_external(tensor):
             path, offset, length = self._locate(tensor)
             data = self._read(tensor, path)[offset : offset + length]
             data = data.copy() if length <= _MAX_COPIED else data
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            if element_bits(tensor.data_type) >= 8:
+            if stays_packed:
+                return cast(Array, PackedArray(data, dtype, tuple(tensor.dims)))
+            if not is_packed:
                 return data.view(dtype.newbyteorder("<") if dtype.kind in "iufc" else dtype).reshape(tensor.dims)
             tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
         try:
@@ -126,8 +135,10 @@ class ModelFile:
             raise refusal("has no folder to be found in. Pass the model's path instead of a ModelProto.")
         if not isinstance(location, str) or "\0" in location or not re.fullmatch("[0-9]{1,19}", str(offset)):
             raise refusal(f"is no valid place with the offset {offset!r:.40}. Export the model again.")
-        path = Path(os.path.realpath(self.folder / location))
-        if not path.is_relative_to(self.folder):
+        folders = [self.folder, self._real_folder or self.folder]
+        named = next((folder / location for folder in folders if os.path.lexists(folder / location)), None)
+        path = Path(os.path.realpath(named or self.folder / location))
+        if not any(map(path.is_relative_to, folders)):
             raise refusal("lies or links outside the model's folder. Put the file itself beside the model.")
         try:
             size, head = _peek(path)
@@ -158,7 +169,8 @@ def read_model(model_or_path: ModelOrPath, *, open_data: bool = False) -> ModelF
     for _ in range(_MAX_ATTEMPTS):
         version = _version(path)
         try:
-            model = ModelFile(_parse(path, label), Path(os.path.realpath(path.parent)), label)
+            proto = _parse(path, label)
+            model = ModelFile(proto, Path(os.path.realpath(path.parent)), label, Path(os.path.realpath(path)).parent)
             external = [t for t in stored_tensors(model.proto) if is_external(t) and not storage_fault(t)]
             for tensor in external:
                 data, _, _ = model._locate(tensor)
@@ -180,7 +192,7 @@ def format_of(path: str | os.PathLike[str]) -> str:
 
 def map_of(array: Any) -> Any:
     """The `np.memmap` that `array` is a view of, or None."""
-    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+    while isinstance(array, np.ndarray | PackedArray) and not isinstance(array, np.memmap):
         array = array.base
     return array if isinstance(array, np.memmap) else None
 

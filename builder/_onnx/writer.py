@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -13,7 +14,17 @@ from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._onnx.header import start_model
 from builder._util.errors import BuildError, ConversionError
-from verify._exports import BOOL, Array, Type, attribute_to_proto, is_float, type_to_proto
+from verify._exports import (
+    BOOL,
+    Array,
+    Type,
+    attribute_to_proto,
+    elem_type,
+    ir_version_with,
+    is_float,
+    raw_data,
+    type_to_proto,
+)
 
 # protobuf refuses a message of 2 GiB; the rest is left for the nodes.
 MAX_WEIGHT_BYTES = 2**31 - 2**26
@@ -31,7 +42,22 @@ def embed(arrays: Mapping[str, Array]) -> Iterable[onnx.TensorProto]:
             f"The weights and constants take {size:,} bytes, but one ModelProto holds at most "
             f"{MAX_WEIGHT_BYTES:,}. Write the model to a file with b.save, or for step_model() freeze fewer weights."
         )
-    return (numpy_helper.from_array(array, name) for name, array in arrays.items())
+    return (_embedded(name, array) for name, array in arrays.items())
+
+
+def _embedded(name: str, array: Array) -> onnx.TensorProto:
+    if isinstance(array, np.ndarray):
+        return numpy_helper.from_array(array, name)
+    data = raw_data(array).tobytes()
+    return onnx.TensorProto(name=name, data_type=elem_type(array.dtype), dims=array.shape, raw_data=data)
+
+
+def placeholder(name: str, array: Array, location: str) -> onnx.TensorProto:
+    """An initializer whose elements are external data."""
+    tensor = onnx.TensorProto(name=name, data_type=elem_type(array.dtype), dims=array.shape)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    return tensor
 
 
 class Writer:
@@ -66,6 +92,9 @@ class Writer:
         self._write_nodes(self.model.graph, graph.root)
         for name, value in outputs.items():
             self._write_output(self.model.graph, name, value)
+        # A custom op can take a dtype that is newer than the opset.
+        dtypes = {value.dtype for value in self._names} - {UNKNOWN}
+        self.model.ir_version = max([self.model.ir_version, *(ir_version_with(elem_type(dtype)) for dtype in dtypes)])
 
     def _name_interface(self, outputs: Mapping[str, Value]) -> None:
         self._names = {leaf: leaf.name for leaf in self.inputs}

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 TEMPORARY = re.compile(r"\.[0-9a-f]{8}\.tmp\.")  # how the name of an unfinished file starts
+# That cache names each file by its checksum, and links to it from every revision of the repository.
+_CACHED = re.compile(r"/(models|datasets|spaces)--[^/]+/blobs/[^/]+$")
 
 
 @contextmanager
@@ -50,10 +52,12 @@ def set_access(path: Path, status: os.stat_result) -> None:
 
 
 def check_replaceable(path: str | os.PathLike[str]) -> None:
-    """Refuses a folder, a pipe, a device or a read-only file. A rename would replace all but the first."""
+    """Refuses a folder, a pipe, a device, a read-only file or a cached one. A rename would replace all but a folder."""
     name = os.fspath(path)
     if not os.path.basename(name) or os.path.isdir(name):
         raise IsADirectoryError(errno.EISDIR, "Is a directory. Give the path of a file", name)
+    if _CACHED.search(Path(os.path.realpath(name)).as_posix()):
+        raise PermissionError(errno.EACCES, "Belongs to Hugging Face's cache. Save under another path", name)
     try:
         mode = os.stat(name).st_mode
     except FileNotFoundError:

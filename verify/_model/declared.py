@@ -108,8 +108,13 @@ def _is_huge(size: object) -> bool:
     return isinstance(size, Symbolic) and any(len(names) > MAX_AXES or abs(n) >= 2**63 for names, n in size.terms)
 
 
+def ir_version_with(data_type: int) -> int:
+    """The first IR version that has a dtype."""
+    return next((version for last, version in _IR_VERSIONS.items() if data_type <= last), 0)
+
+
 def _check_ir_version(scope: Scope, path: str, number: int) -> None:
-    needed = next((version for last, version in _IR_VERSIONS.items() if number <= last), 0)
+    needed = ir_version_with(number)
     if scope.run.ir_version < needed:
         name = dtype_name(helper.tensor_dtype_to_np_dtype(number))
         problem = f"IR version {scope.run.ir_version} does not have {name}."

@@ -14,17 +14,16 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import onnx
 
 from builder._models.saving.formats import encode
 from builder._models.saving.locks import try_lock
 from builder._models.saving.mappings import unmap
 from builder._models.saving.references import data_files_of, unused
-from builder._onnx.writer import Store, embed
+from builder._onnx.writer import Store, embed, placeholder
 from builder._util.atomic import check_replaceable, check_writable, replacing, set_access
 from builder._util.errors import BuildError
-from verify._exports import MAX_CONTENTS, Array, elem_type, element_bits, format_of, is_external
+from verify._exports import MAX_CONTENTS, Array, format_of, is_external, raw_data
 
 # An embedded weight is in memory four times while the model is checked and written.
 _MAX_EMBEDDED_BYTES = 2**28
@@ -39,7 +38,8 @@ def save(path: str | os.PathLike[str], build: Callable[[Store], onnx.ModelProto]
         if sum(array.nbytes for array in arrays.values()) > _MAX_EMBEDDED_BYTES if external is None else external:
             outside.update((name, a) for name, a in arrays.items() if a.size > MAX_CONTENTS and a.dtype.kind != "O")
         inside = iter(embed({name: array for name, array in arrays.items() if name not in outside}))
-        return (_placeholder(name, array) if name in outside else next(inside) for name, array in arrays.items())
+        # onnx.checker looks for no file named "#".
+        return (placeholder(name, array, "#") if name in outside else next(inside) for name, array in arrays.items())
 
     check_writable(path)
     model, target = build(store), Path(os.path.realpath(path))
@@ -128,20 +128,10 @@ def _delete_unused(target: Path) -> None:
                 file.unlink()
 
 
-def _placeholder(name: str, array: Array) -> onnx.TensorProto:
-    tensor = onnx.TensorProto(name=name, data_type=elem_type(array.dtype), dims=array.shape)
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    tensor.external_data.add(key="location", value="#")  # onnx.checker looks for no such file
-    return tensor
-
-
 def _write_data(model: onnx.ModelProto, arrays: Mapping[str, Array], file: BinaryIO) -> None:
     for tensor in filter(is_external, model.graph.initializer):
         array, offset = arrays[tensor.name], file.seek(-file.tell() % _PAGE, os.SEEK_CUR)
-        if element_bits(tensor.data_type) < 8:
-            length = file.write(onnx.numpy_helper.from_array(array).raw_data)
-        else:
-            length = file.write(np.ascontiguousarray(array).view(np.uint8).data)
+        length = file.write(raw_data(array).data)
         tensor.external_data.add(key="offset", value=str(offset))
         tensor.external_data.add(key="length", value=str(length))
 
