@@ -17,6 +17,7 @@ from builder._passes.simplify import CommonSubexpressions, Identities, simplific
 from builder._runtime.folding import folding
 from builder._util.collector import collector_paused
 from builder._util.errors import BuildError
+from verify import check
 from verify._exports import NEWEST_OPSET, Array, Shape, shapes_differ, type_from_proto
 
 
@@ -42,7 +43,7 @@ def checked_model(
     declared: Sequence[Value] = (),
     store: Store = embed,
 ) -> onnx.ModelProto:
-    """Returns a simplified model that onnx.checker accepts.
+    """Returns a simplified model that is valid ONNX.
 
     The `frozen` weights are initializers. The others are inputs, as are all of `declared`, frozen or not.
     """
@@ -60,11 +61,17 @@ def checked_model(
                 f"The rank of {info.name!r} is unknown, but ONNX requires one of a model's inputs and outputs. "
                 "Give an input a shape, and an output a rank with .reshape(...) or .ravel()."
             )
+    _check(model)
+    return model
+
+
+def _check(model: onnx.ModelProto) -> None:
+    """onnx's checker infers shapes last. Its inference is wrong for some valid nodes, so our check decides then."""
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise BuildError(f"onnx.checker refuses the model: {error}") from error
-    return model
+        if isinstance(error, onnx.checker.ValidationError) or any(f.severity == "error" for f in check(model)):
+            raise BuildError(f"onnx.checker refuses the model: {error}") from error
 
 
 def _simplify(graph: Graph, outputs: Sequence[Value], frozen: Mapping[str, Array]) -> Copy:
@@ -91,6 +98,9 @@ def _restore_interface(written: onnx.GraphProto, graph: Graph, outputs: Mapping[
         for info in infos:
             if (original := by_name.get(info.name)) and not shapes_differ(_shape(original), _shape(info)):
                 info.CopyFrom(original)
+                for dim in info.type.tensor_type.shape.dim:
+                    if dim.dim_value < 0:  # an unknown size to exporters and runtimes, but a number to onnx
+                        dim.ClearField("dim_value")
     # A declared size may be that of the exporter's sample. onnxruntime would trust it in the nodes that follow.
     for info in written.output:
         if info.name in inferred and info.name not in graph.inputs:
