@@ -8,9 +8,7 @@ for the reader's other input.
 from collections.abc import Sequence
 from operator import attrgetter
 
-import numpy as np
-
-from builder._ir.array import core
+from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.copy import CopyHooks
 from builder._ir.node import Node
@@ -60,7 +58,7 @@ def _is_quantized(x: Value) -> bool:
 
 
 def _input_to_delay(step: Node) -> int | None:
-    """For a node that reads a quantized weight: its scale if it has one, and else the weight, if Reshape takes that."""
+    """For a node that reads a quantized weight: its scale if it has one, and else the weight, if Slice takes that."""
     index = next((index for index, x in enumerate(step.operands) if _is_quantized(x)), None)
     if index is not None and step.op.endswith("DequantizeLinear"):
         return 1
@@ -73,7 +71,7 @@ def _zero_after(x: Value) -> Value:
 
 
 def _delayed(x: Value, zero: Value) -> Value:
+    """`x`, computed from `zero`."""
     if is_float(x.dtype):
         return x + zero.astype(x.dtype)
-    shape = x._graph.constant(np.array(x.shape, INT64))
-    return core.shaped_like(op("Reshape", x, shape + zero.astype(INT64)), x)
+    return core.shaped_like(op("Slice", x, zero.astype(INT64).unsqueeze(0), [shapes.END], [0]), x)
