@@ -145,7 +145,7 @@ def a_bad_batch_on_one_rank_fails_the_step_on_all():
     before, last = (trainer.state(), trainer.metrics), COMM.size - 1 == RANK
     for change, error, message in [
         ({"label": [0, 1, 2, 0, 1, 3]}, FeedError, "label is out of range"),
-        ({"x": np.r_[np.ones((5, 3)), [[np.nan] * 3]]}, NonFiniteError, f"x on rank {COMM.size - 1}"),
+        ({"x": np.r_[np.ones((5, 3)), [[np.nan] * 3]]}, NonFiniteError, f"{COMM.size - 1}: The feed 'x'"),
         ({"x": np.ones((6, 4))} if last else {}, FeedError, "'x' has the shape"),
         ({"lable": 0} if last else {}, FeedError, "Did you mean label"),
     ]:

@@ -156,7 +156,7 @@ def test_a_gradient_penalty_trains_through_a_branch(b):
         ({"label": [0, 1, -1, 0]}, FeedError, "label is out of range"),
         ({"label": [0, 1]}, FeedError, "N is 4"),
         ({"lable": [0]}, FeedError, "Did you mean label"),
-        ({"scale": np.nan}, NonFiniteError, r"loss is nan.*\['scale'\]"),
+        ({"scale": np.nan}, NonFiniteError, "loss is nan.*feed 'scale'"),
         ({"scale": 0}, NonFiniteError, "gradient or update of"),
     ],
 )

@@ -15,7 +15,7 @@ from builder._train.data.rows import RowLayout
 from builder._train.distributed.step import DataParallelStep
 from builder._train.distributed.totals import Total
 from builder._train.distributed.world import MpiWorld
-from builder._train.running.runner import Reload, Runner, StepResult, non_finite_names, to_python
+from builder._train.running.runner import Reload, Runner, StepResult, to_python
 from builder._train.state import State
 from builder._train.step.compiler import MASKS_SELECT, Load
 from builder._train.step.graph import StepGraph
@@ -132,14 +132,14 @@ class DataParallelRunner(Runner):
         world.all_reduce(self._buffer)
         joint |= {summed.name: view.astype(summed.dtype, copy=False) for summed, view in self._views.items()}
 
-        def bad_feeds() -> list[str]:
-            found = world.all_gather(self._label, lambda: non_finite_names(feeds))
-            return [f"{name} on rank {rank}" for rank, names in enumerate(found) for name in names]
+        def explain(value: Value) -> str | None:
+            found = world.all_gather(self._label, lambda: self._explain(given, value) if rows[world.rank] else None)
+            return next((f"On rank {rank}: {text}" for rank, text in enumerate(found) if text), None)
 
         # Inside a collective call, so that a rank that runs out of memory does not leave the others a step ahead.
         outputs: list[Array] = []
         world.all_gather(self._label, lambda: outputs.extend(self._run_on(self._update.session, joint)))
-        result = self._result(outputs, list(parallel.metrics), bad_feeds)
+        result = self._result(outputs, list(parallel.metrics), explain)
         result.metrics = {name: (result.metrics | local_metrics)[name] for name in self._step.metrics}
         self._mark_in_sync(result.after)
         return result

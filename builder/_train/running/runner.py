@@ -19,10 +19,13 @@ from builder._train.step.compiler import CompiledStep, Level, Load, compile_step
 from builder._train.step.graph import StepGraph
 from builder._train.step.update import STEP, slot
 from builder._util.errors import NonFiniteError
-from verify._exports import Array, is_float
+from verify._exports import Array
 
 Advance = Callable[[float, Mapping[str, Any]], Position]  # from a step's loss and metrics to the next position in `fit`
+Explain = Callable[[Value], str | None]  # says why a value of the step is not finite, if it can
 Reload = Callable[[CompiledStep], Session]  # opens a second session for the same graph
+
+_UNEXPLAINED = "Check the feeds and the weights for NaNs, and guard each log, sqrt and division against 0."
 
 
 @define(eq=False)
@@ -80,7 +83,7 @@ class Runner:
     def _compute(self, batch: Batch | Feeds) -> StepResult:
         feeds = self._checked(batch.feeds() if isinstance(batch, Batch) else batch)
         outputs = self._run(self._plain.session, feeds)
-        return self._result(outputs, list(self._step.metrics), lambda: non_finite_names(feeds))
+        return self._result(outputs, list(self._step.metrics), partial(self._explain, feeds))
 
     def _checked(self, feeds: Feeds) -> dict[str, Array]:
         return check_feeds(feeds, self._state.graph.inputs, self.inputs)
@@ -89,41 +92,43 @@ class Runner:
         state = self._state
         return session.run({**given, **{name: state[name] for name in session.weights if name not in given}})
 
-    def _result(self, outputs: list[Array], metrics: Sequence[str], bad_feeds: Callable[[], list[str]]) -> StepResult:
+    def _result(self, outputs: list[Array], metrics: Sequence[str], explain: Explain) -> StepResult:
         """Checks and unpacks `outputs`: the loss, the finite checks, the metrics and the new state, in this order."""
-        step, state = self._step, self._state
+        step = self._step
         start = 1 + len(step.finite_checks)
         loss, *checks = map(float, outputs[:start])
         after = dict(zip(step.after, outputs[start + len(metrics) :], strict=True))
         if not math.isfinite(loss + sum(checks)) and (fault := self._fault(loss, checks, after)):
-            causes = bad_feeds() or non_finite_names(state.graph.weights.arrays)
-            fix = (
-                f"There are NaNs or infinities in {causes!s:.400}: remove them."
-                if causes
-                else "Lower the learning rate, or guard each log, sqrt and division against 0."
-            )
-            raise NonFiniteError(f"{fault}, so this step was not applied. {fix}")
+            problem, value = fault
+            cause = "Scale the loss down." if value is None else explain(value) or _UNEXPLAINED
+            raise NonFiniteError(f"{problem}, so this step was not applied. {cause}")
         if after[STEP] % subnormals.PERIOD == 0:
             subnormals.clear(after[name] for name in subnormals.clearable(step))
         return StepResult(loss, dict(zip(metrics, map(to_python, outputs[start:]), strict=False)), after)
 
-    def _fault(self, loss: float, checks: Sequence[float], after: Mapping[str, Array]) -> str | None:
-        """Says what is not finite, or returns None for a false alarm."""
+    def _fault(
+        self, loss: float, checks: Sequence[float], after: Mapping[str, Array]
+    ) -> tuple[str, Value | None] | None:
+        """Says what is not finite, and gives its value if that needs explaining. Returns None for a false alarm."""
+        step = self._step
         if not math.isfinite(loss):
-            return f"The loss is {loss}"
-        for weight in self._step.trained:
-            names = weight.name, slot(weight.name, "grad")
-            if non_finite_names({name: after[name] for name in names if name in after}):
-                return f"The gradient or update of {weight.name!r} is not finite"
+            return f"The loss is {loss}", step.loss
+        for weight in step.trained:
+            for name in (slot(weight.name, "grad"), weight.name):
+                if name in after and not np.isfinite(after[name]).all():
+                    return f"The gradient or update of {weight.name!r} is not finite", step.after[name]
         # The first check is the sum of the weights, which can overflow although each weight is finite.
-        return None if math.isfinite(sum(checks[1:])) else "The norm of the gradients overflows"
+        return None if math.isfinite(sum(checks[1:])) else ("The norm of the gradients overflows", None)
+
+    def _explain(self, given: Mapping[str, Array], value: Value) -> str | None:
+        from builder._runtime.non_finite.report import explain  # a healthy run never loads it
+
+        def array_of(name: str) -> Array:
+            return given[name] if name in given else self._state[name]
+
+        return explain(value, array_of, is_first_step=not self._state[STEP], is_loss=value is self._step.loss)
 
 
 def to_python(array: Array) -> Any:
     """Returns a scalar as a Python number, and any other array as it is."""
     return array.item() if np.shape(array) == () else array
-
-
-def non_finite_names(arrays: Mapping[str, Array]) -> list[str]:
-    """Returns the names of the arrays that hold a NaN or an infinity."""
-    return [name for name, array in arrays.items() if is_float(array.dtype) and not np.isfinite(array).all()]
