@@ -12,7 +12,7 @@ from builder._ir.graph import Graph
 from builder._ir.lock import reads_weights
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._runtime.feeds import Feeds, check_feeds
+from builder._runtime.feeds import Feeds, by_name, check_feeds
 from builder._runtime.folding import fold
 from builder._runtime.session import Session
 from builder._train.data.arrays import ArraySource
@@ -51,6 +51,7 @@ class Inference:
 
     @reads_weights
     def batches(self, data: Data, size: int | None, rows: Rows | None) -> ArraySource | IterableSource:
+        rows = by_name(rows, self._graph.inputs) if isinstance(rows, Mapping) else rows
         if (key := repr([rows, len(self._graph.inputs)])) not in self._layouts:
             known = self._graph.inputs | {value.name: value for value in self._inputs}
             self._layouts[key] = find_layout(self._outputs[: self._count], self._outputs[self._count :], known, rows)
