@@ -6,7 +6,6 @@ from typing import Any
 from attrs import evolve
 
 from builder._autodiff.grad import grad, gradients
-from builder._ir import loops
 from builder._ir.array import core, shapes
 from builder._ir.graph import Graph
 from builder._ir.literals import lift
@@ -83,9 +82,8 @@ def _jacobian(graph: Graph, y: Value, x: Value) -> Value:
 
 def _on_basis(function: Linear, like: Value) -> Value:
     """Stacks the results of a linear function for each one-hot tensor of the shape of `like`."""
-    positions = shapes.reshape_like(core.arange(like._graph, core.count(like)), like)
+    from builder._autodiff.vmap.driver import vmap  # with its rules, which few programs need
 
-    def step(index: Value, _: list[Value]) -> loops.BodyResults:
-        return [], [function((positions == index).astype(like.dtype))]
-
-    return loops.repeat(core.op("Size", like), [], step)[1][0]
+    indices = core.arange(like._graph, core.count(like))
+    positions = shapes.reshape_like(indices, like)
+    return vmap(lambda index: [function((positions == index[0]).astype(like.dtype))], [indices])[0]

@@ -123,3 +123,16 @@ def test_bad_arguments_leave_nothing_behind(b):
         with pytest.raises(BuildError, match=message):
             call()
     assert list(b.values) == before
+
+
+def test_one_for_each_row(b):
+    x = b.input("x", "float32", ["N", 2])
+
+    def derivatives(row):
+        y = choose(b, row[0] > 0, lambda: row.sqrt() * row[0], lambda: row**3)
+        return b.jvp(y, row, [1, 0]), b.jacobian(y, row), b.hessian(y[1], row)
+
+    tangents, jacobians, hessians = b.run(b.vmap(derivatives)(x), {x: [[1, 4], [-1, -2]]})
+    assert_allclose(jacobians, [[[1.5, 0], [2, 0.25]], [[3, 0], [0, 12]]])
+    assert_allclose(tangents, jacobians[:, :, 0])
+    assert_allclose(hessians, [[[0, 0.25], [0.25, -1 / 32]], [[0, 0], [0, -12]]])

@@ -13,8 +13,7 @@ from builder._runtime.non_finite import replay
 def failure(loss, feeds, optimizer=None, steps=1, **options):
     trainer = Trainer(loss, optimizer or optim.SGD(0.1), **options)
     with pytest.raises(NonFiniteError) as caught:
-        for _ in range(steps):
-            trainer.step(feeds)
+        trainer.fit([feeds] * steps, progress=False)
     return str(caught.value)
 
 
@@ -163,7 +162,7 @@ def test_a_custom_rule_is_named(b, h):
 
 def test_the_replay_draws_the_same_numbers_as_the_step(b):
     x, label = b.input("x", "float32", ["N", 5, 4]), b.input("label", "int64", ["N"])
-    h = nn.Dropout(0.5)(nn.LayerNorm()(nn.MultiheadAttention(2, batch_first=True)(x)))
+    h = nn.Dropout(0.5)(nn.LayerNorm()(nn.MultiheadAttention(2, batch_first=True)(x)[0]))
     trainer = Trainer(losses.cross_entropy(nn.Linear(3)(nn.GRU(4, batch_first=True)(h)[0][:, -1]), label), optim.Adam())
     arrays = {"x": sample(2, 5, 4, dtype="float32"), "label": np.array([0, 2])}
     name = next(iter(b.params))
@@ -172,3 +171,8 @@ def test_the_replay_draws_the_same_numbers_as_the_step(b):
     trainer.step(arrays)
     assert_allclose(result, b.get_weights()[name], atol=1e-5)
     assert not [value for value in replayed._held if value._node]
+
+
+def test_under_vmap(b, h):
+    y = b.vmap(lambda row: choose(b, row > 0, lambda: row.sqrt(), lambda: (-row).log()))(h)
+    assert f"Log at {here(-1)} made an infinity" in failure(y.sum(), {"x": [1, -1, 0]})

@@ -161,3 +161,12 @@ def test_bad_arguments_change_nothing(b):
         with pytest.raises(BuildError, match=message):
             b.inline(both, inputs)
     assert (list(b.values), list(b.get_weights())) == (before, ["w"])
+
+
+def test_vmap_gives_a_batch_axis_to_a_model_for_one_row(b):
+    text = "g (float[1,2,3] x) => (float[1,6] y) <int64[2] s = {1, -1}> {r=Reshape(x, s) h=Mul(r, w) y=Softmax(h)}"
+    model = model_from(text, 11, w=sample(6, dtype="float32"))
+    x = b.input("x", "float32", ["N", 2, 3])
+    y = b.vmap(lambda row: b.inline(model, {"x": row[None]})["y"][0])(x)
+    assert_allclose(b.run(y, {x: X}), [run_model(model, {"x": row[None]})["y"][0] for row in X], atol=1e-6)
+    assert "Loop" not in op_types(b.to_onnx({"y": y}))

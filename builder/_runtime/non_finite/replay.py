@@ -105,7 +105,7 @@ def _expiring(live: Live, target: Value) -> dict[Node, list[Value]]:
     last: dict[Value, Node] = {}
     kept = {target}  # the outputs of frames
     for node in live.nodes:
-        reads = list(node.operands)
+        reads = [*node.operands, *(y for y in node.outputs if y in live.values)]  # a loop's may have no other reader
         for y in live.outputs_of(node) if node.frames else ():
             reads += passed_to(y)
         if body := node.body:
