@@ -40,6 +40,7 @@ def check_vmap(fn, *arrays, in_axes=0, loops=0, gradients=True, symbolic=False, 
         slopes, right = (b.grad(weighted_sum(ys, expected), floats) for ys in (mapped, looped))
         both = b.run([*slopes, *right], feeds)
         for own, other in zip(both, both[len(slopes) :], strict=False):
+            assert np.isfinite(other).all()
             assert_close(own, other)
     if empty:
         none = {

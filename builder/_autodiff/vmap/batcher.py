@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from builder._autodiff.vmap.conditionals import map_if
 from builder._autodiff.vmap.loops import map_loop
-from builder._autodiff.vmap.rows import NeedsLoop, Rows, Selection, stackable
+from builder._autodiff.vmap.rematerialization import partly_used
+from builder._autodiff.vmap.rows import NeedsLoop, Rows, Selection, blank, stackable
 from builder._autodiff.vmap.variation import is_assertion, varying
 from builder._ir import loops
 from builder._ir.array import core
 from builder._ir.dim import size_of
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.literals import lift
-from builder._ir.node import CustomGradient, Frame, Node
+from builder._ir.node import CustomGradient, Frame, Node, Row
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ops.batching.registry import RULES, Call
@@ -22,14 +24,61 @@ from builder._ops.versions import Unsupported, step_towards
 from verify._exports import Type, unknowns_in
 
 
-class Batcher:
-    """Maps the `live` nodes behind `outputs`, given which of the values that they start from are `mapped`."""
+class MappedFunction:
+    """A function that was built for one row in `frame`. Its inputs are its arguments' stacks, then its `captures`."""
 
-    def __init__(self, graph: Graph, live: Live, outputs: Sequence[Value], mapped: Iterable[Value]) -> None:
-        self.graph, self.live = graph, live
+    def __init__(self, frame: Row, arguments: Sequence[Value]) -> None:
+        self._frame, self._arguments = frame, arguments
+        own = {frame.index, *arguments}
+        self._live = Live(frame.outputs, within=frame, custom_gradients=True, ends=own)
+        self.captures = [x for x in self._live.leaves if x not in own and x._kind != "constant"]
+
+    def __call__(self, node: Node) -> Sequence[Value]:
+        """Writes out a node that stands for this function."""
+        return self.apply(node.operands)
+
+    def apply(self, inputs: Sequence[Value]) -> list[Value]:
+        """The stacked results."""
+        graph, count = inputs[0]._graph, core.dims(inputs[0])[0]
+        rows = Rows(graph, count)
+        rows.put(self._frame.index, core.arange(graph, count), mapped=True)
+        for at, (x, value) in enumerate(zip([*self._arguments, *self.captures], inputs, strict=True)):
+            rows.put(x, value, mapped=at < len(self._arguments))
+        return self._run(rows)
+
+    def apply_to_pairs(self, call: Call) -> list[Value]:
+        """The results under an outer vmap. Each pair of an outer and an inner row counts as one row."""
+        graph, count = call[0]._graph, call.dims()[0]
+        rows = Rows(graph, call.count * count)
+        outer, inner = core.arange(graph, call.count).unsqueeze(1), core.arange(graph, count)
+        outer, inner = (core.op("Expand", each, [call.count, count]).reshape([rows.count]) for each in (outer, inner))
+        rows.put(self._frame.index, inner, mapped=True)
+        for at, x in enumerate(self._arguments):
+            rows.put(x, call.merged(at), mapped=True)
+        for at, x in enumerate(self.captures, len(self._arguments)):
+            rows.put(x, core.op("Gather", call[at], outer) if at in call.mapped else call[at], at in call.mapped)
+        return [call.unmerged(y) for y in self._run(rows)]
+
+    def _run(self, rows: Rows) -> list[Value]:
+        frame = self._frame
+        Batcher(rows.graph, self._live, frame, frame.outputs, rows.mapped).run(frame, rows)
+        return [rows.stacked(y) for y in frame.outputs]
+
+
+class Batcher:
+    """Maps the `live` nodes behind some `outputs` of `frame`, given which values that they start from are `mapped`."""
+
+    def __init__(
+        self, graph: Graph, live: Live, frame: Frame, outputs: Sequence[Value], mapped: Iterable[Value]
+    ) -> None:
+        self.graph, self.live, self._frame, self._outputs = graph, live, frame, outputs
         self.varying = varying(live, mapped)
         self.frames: dict[Frame, Frame] = {}  # each branch of an If that all rows take together, to its copy
         self.splits: dict[Value, Sequence[Selection]] = {}  # each mapped condition, to the rows of its two branches
+
+    @cached_property
+    def partly_used(self) -> set[Value]:
+        return partly_used(self.live, self._frame, self._outputs)
 
     def run(self, frame: Frame, rows: Rows) -> None:
         """Adds the nodes of `frame`, for `rows`, to the open frame."""
@@ -52,9 +101,11 @@ class Batcher:
     def _map_op(self, node: Node, rows: Rows) -> Sequence[Value]:
         inputs = [None if x is None else rows[x] for x in node.inputs]
         mapped = frozenset(index for index, x in enumerate(node.inputs) if x is not None and rows.is_mapped(x))
+        call = Call(node, inputs, mapped, rows.count)
+        if isinstance(node.inline, MappedFunction):
+            return node.inline.apply_to_pairs(call) if mapped else node.inline.apply([rows[x] for x in node.operands])
         if not mapped and node.y not in self.varying:
             return _copy(node, inputs)
-        call = Call(node, inputs, mapped, rows.count)
         if is_assertion(node):
             return _copy(node, [inputs[0], (call[1] != 0).any().astype("int64")])
         if node.custom_gradient:
@@ -80,7 +131,7 @@ class Batcher:
         if equal is None:
             return None
         live = Live(equal, within=node.frame, custom_gradients=True, ends=set(node.operands))
-        Batcher(graph, live, equal, filter(rows.is_mapped, node.operands)).run(node.frame, rows)
+        Batcher(graph, live, node.frame, equal, filter(rows.is_mapped, node.operands)).run(node.frame, rows)
         return [
             rows.stacked(new) if y in self.varying else rows[new] for y, new in zip(node.outputs, equal, strict=True)
         ]
@@ -120,11 +171,25 @@ def _by_loop(call: Call) -> Sequence[Value]:
     if any(not unknowns_in(size) <= known for y in node.outputs for size in stackable(y)._type.shape or ()):
         raise NeedsLoop
 
-    def step(index: Value, _: list[Value]) -> loops.BodyResults:
-        inputs = [core.op("Gather", x, index) if at in call.mapped else x for at, x in enumerate(call.inputs)]
-        return [], _copy(node, inputs)
+    def loop(count: Value, stacks: Sequence[Value | None]) -> list[Value]:
+        def step(index: Value, _: list[Value]) -> loops.BodyResults:
+            return [], _copy(
+                node, [core.op("Gather", x, index) if at in call.mapped else x for at, x in enumerate(stacks)]
+            )
 
-    return loops.repeat(lift(graph, call.count), [], step)[1]
+        return loops.repeat(count, [], step)[1]
+
+    count = lift(graph, call.count)
+    results = loop(count, call.inputs)
+    if all((stack._type.shape or ())[1:] == y._type.shape for stack, y in zip(results, node.outputs, strict=True)):
+        return results
+    # Only a run tells the sizes, so in place of no rows the loop gets one of zeros.
+    spare = (count == 0).astype("int64")
+    padded = [
+        core.op("Concat", x, blank(call[at], [spare, *call.dims(at)]), axis=0) if at in call.mapped else x
+        for at, x in enumerate(call.inputs)
+    ]
+    return [core.op("Slice", stack, [0], [count]) for stack in loop(count + spare, padded)]
 
 
 def _retyped(result: Value, y: Value, rows: Rows) -> Value:

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from builder._autodiff.vmap.rows import NeedsLoop, Rows, Selection, Subset, stackable
+from builder._autodiff.vmap.rematerialization import rematerialize
+from builder._autodiff.vmap.rows import NeedsLoop, Rows, Selection, Subset, blank, stackable
 from builder._autodiff.vmap.variation import kept_side
 from builder._ir import branches
-from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.dim import size_of
 from builder._ir.node import Frame, Node
@@ -51,13 +49,7 @@ def _yielded(y: Value, side: int, rows: Rows) -> Value:
 def _zeros(like: Value, count: Any, empty: bool = False) -> Value:
     """Zeros for `count` rows, with the rank and the fixed sizes of `like`, unless they are to be `empty`."""
     sizes = [size if isinstance(size, int) and not empty else 0 for size in (like._type.shape or ())[1:]]
-    return _blank(like, [count, *sizes])
-
-
-def _blank(like: Value, sizes: Sequence[Any]) -> Value:
-    if like.dtype.kind == "O":
-        return op("Expand", like._graph.constant(np.array("", object)), sizes)
-    return core.full(like._graph, sizes, 0, like.dtype)
+    return blank(like, [count, *sizes])
 
 
 def _join(condition: Value, frames: Sequence[Frame], outputs: Sequence[Value]) -> Sequence[Value]:
@@ -95,6 +87,7 @@ def _run_branch(
     run, skip = graph.new_frame(), graph.new_frame()
     with graph.inside(run):
         subset = Subset(rows, selection)
+        rematerialize(batcher, old, subset)
         batcher.run(old, subset)
         own = [old.outputs[y._index] for y in given]
         run.outputs = [
@@ -118,7 +111,7 @@ def _merge(parts: Sequence[tuple[Selection, tuple[Value, Type]]], rows: Rows) ->
         size if isinstance(size, int) else op("Max", *(part.length(axis) for part in values))
         for axis, size in enumerate(shape, 1)
     ]
-    whole = _blank(values[0], [rows.count, *sizes])
+    whole = blank(values[0], [rows.count, *sizes])
     whole = rows.graph.assume(whole, Type(whole.dtype, (size_of(rows.count), *shape)))
     fitted = []
     for (selection, _), part in zip(parts, values, strict=True):

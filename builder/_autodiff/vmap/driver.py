@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 
-from builder._autodiff.vmap.batcher import Batcher
-from builder._autodiff.vmap.rows import NeedsLoop, Rows
+from attrs import evolve
+
+from builder._autodiff.vmap.batcher import MappedFunction
+from builder._autodiff.vmap.rows import NeedsLoop
 from builder._ir import loops
 from builder._ir.array import core
-from builder._ir.copy import Copy
-from builder._ir.node import Row
+from builder._ir.copy import Copy, CopyHooks
+from builder._ir.graph import BASE_OPSET
+from builder._ir.node import Node, Row, next_serial
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._util.errors import BuildError
-from verify._exports import INT64, Type
+from verify._exports import INT64, Type, find_schema
 
 
-def vmap(function: Callable[[list[Value]], Sequence[Value]], stacks: Sequence[Value]) -> list[Value]:
+def vmap(function: Callable[[list[Value]], Sequence[Value]], stacks: Sequence[Value]) -> Sequence[Value]:
     """Applies `function` to each row of the `stacks`, which are equally long, and stacks its results."""
     graph = stacks[0]._graph
     frame = Row(graph.frame.chain, graph.origin())
@@ -25,16 +28,28 @@ def vmap(function: Callable[[list[Value]], Sequence[Value]], stacks: Sequence[Va
         frame.outputs = [graph.read(y) for y in function(arguments)]
     _check_no_assignments(frame)
 
-    count = core.dims(stacks[0])[0]
-    given = {frame.index: core.arange(graph, count), **dict(zip(arguments, stacks, strict=True))}
-    live = Live(frame.outputs, within=frame, custom_gradients=True, ends=given)
+    mapped, since = MappedFunction(frame, arguments), next_serial()
     try:
         with graph.journal:
-            rows = Rows(graph, count, given)
-            Batcher(graph, live, frame.outputs, given).run(frame, rows)
-            return [rows.stacked(y) for y in frame.outputs]
+            results = mapped.apply([*stacks, *mapped.captures])
     except NeedsLoop:
         return _by_loop(frame, core.length(stacks[0], 0))
+    if any(isinstance(outer, Row) for outer in frame.parents) and _should_wait(Live(results, since, graph.frame)):
+        schema = find_schema("Identity", BASE_OPSET)
+        assert schema
+        inputs = (*stacks, *mapped.captures)
+        node = Node(evolve(schema, op="vmap"), BASE_OPSET, inputs, {}, graph.frame, graph.origin(), inline=mapped)
+        return graph.add(node, [y._type for y in results])
+    return results
+
+
+def _should_wait(live: Live) -> bool:
+    """Whether an inner vmap should stay one node, so that the outer one can split the rows of both at once.
+
+    A backward pass would run that node again, so it must draw no random numbers.
+    """
+    splits = any(node.op == "NonZero" for node in live.nodes)
+    return splits and all(node.frames or node.schema.deterministic for node in live.nodes)
 
 
 def _check_no_assignments(frame: Row) -> None:
@@ -55,15 +70,25 @@ def _check_no_assignments(frame: Row) -> None:
 
 def _by_loop(frame: Row, count: Value) -> list[Value]:
     """Maps the whole function by one loop, in which shapes may differ from row to row."""
-    graph = count._graph
 
     def step(index: Value, _: list[Value]) -> loops.BodyResults:
-        copy = Copy(graph, frame.outputs, within=frame)
+        copy = Copy(count._graph, frame.outputs, [_OneRow()], within=frame)
         copy[frame.index] = index
         copy.run(frame)
-        for node in copy.live.nodes:
-            if node.foreign and (twin := copy[node.y]._node):
-                graph.journal.put(graph.metadata.foreign, twin, None)  # so that a later gradient rule finds it
         return [], copy.outputs
 
     return loops.repeat(count, [], step)[1]
+
+
+class _OneRow(CopyHooks):
+    """Writes out the inner vmaps that waited, and lists foreign nodes so that a later gradient rule finds them."""
+
+    def before_node(self, node: Node) -> Sequence[Value] | None:
+        if not isinstance(node.inline, MappedFunction):
+            return None
+        return node.inline.apply([self.copy[x] for x in node.operands])
+
+    def after_node(self, node: Node, outputs: Sequence[Value], copies: Sequence[Value]) -> Sequence[Value]:
+        if node.foreign and (twin := copies[0]._node):
+            self.copy.graph.journal.put(self.copy.graph.metadata.foreign, twin, None)
+        return copies

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from builder._ir.array import core
 from builder._ir.graph import Graph
@@ -18,9 +20,9 @@ class NeedsLoop(Exception):
 class Rows:
     """The `count` rows that the open frame computes. It gives each value of the function its value for these rows."""
 
-    def __init__(self, graph: Graph, count: Any, mapped: Mapping[Value, Value] | None = None) -> None:
+    def __init__(self, graph: Graph, count: Any) -> None:
         self.graph, self.frame, self.count = graph, graph.frame, count
-        self.mapped: dict[Value, Value] = dict(mapped or {})
+        self.mapped: dict[Value, Value] = {}
         self.shared: dict[Value, Value] = {}
 
     def is_mapped(self, value: Value) -> bool:
@@ -66,6 +68,10 @@ class Subset(Rows):
         super().__init__(parent.graph, selection.count)
         self._parent, self._selection = parent, selection
 
+    def twin(self) -> Subset:
+        """The same rows, with no values of their own yet."""
+        return Subset(self._parent, self._selection)
+
     def is_mapped(self, value: Value) -> bool:
         return value in self.mapped or (value not in self.shared and self._parent.is_mapped(value))
 
@@ -84,3 +90,10 @@ def stackable(value: Value) -> Value:
     if value._type.shape is None or value._type.containers:
         raise NeedsLoop
     return value
+
+
+def blank(like: Value, sizes: Sequence[Any]) -> Value:
+    """Zeros or empty strings of the dtype of `like`."""
+    if like.dtype.kind == "O":
+        return core.op("Expand", like._graph.constant(np.array("", object)), sizes)
+    return core.full(like._graph, sizes, 0, like.dtype)

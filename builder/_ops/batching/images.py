@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from builder._ir import branches
 from builder._ir.array import core, shapes
 from builder._ir.array.core import op
+from builder._ir.dim import size_of
 from builder._ir.literals import lift
 from builder._ir.value import Value
 from builder._ops import traits
 from builder._ops.batching.registry import Call, Results, batching
 from builder._ops.common import positions_along
 from builder._ops.families.conv import padding
+from builder._ops.versions import Unsupported
 from verify._exports import INT64, read_windows
 
 
@@ -57,21 +59,21 @@ def _max_unpool(call: Call) -> Results:
 
 @batching("Resize")
 def _resize(call: Call) -> Results:
-    node, rank = call.node, call.rank()
+    node, rank, sizes = call.node, call.rank(), call.optional(3)
     axes = [axis % rank for axis in node.attr("axes") or range(rank)]
-    scales, sizes = call.optional(2), call.optional(3)
-    if not call.maps_only(0) or node.attr("coordinate_transformation_mode") == "tf_crop_and_resize":
-        return None
-    if 0 not in axes:
-        return _merge_batches(call)
-    at = axes.index(0)
-    if sizes is None:
-        return _merge_batches(call) if scales is not None and (scales._type.numbers or [0] * rank)[at] == 1 else None
-    keeps_batch = sizes._type.contents is not None and sizes._type.contents[at] == (call[0]._type.shape or ())[1]
-    if not keeps_batch or node.attr("keep_aspect_ratio_policy") != "stretch":
-        return None
-    sizes = sizes * lift(sizes._graph, [call.count if axis == 0 else 1 for axis in axes], INT64)
-    return call.unmerged(call.emit(call.merged(0), *call.inputs[1:3], sizes)[0])
+    if call.maps_only(0) and node.attr("coordinate_transformation_mode") != "tf_crop_and_resize":
+        known = call[2 if sizes is None else 3]._type.contents
+        wanted = known[axes.index(0)] if known and 0 in axes else None
+        if 0 not in axes or (sizes is None and wanted == 1):
+            return _merge_batches(call)
+        if (
+            sizes is not None
+            and wanted == size_of(call.dims()[0])
+            and node.attr("keep_aspect_ratio_policy") == "stretch"
+        ):
+            sizes = sizes * lift(sizes._graph, [call.count if axis == 0 else 1 for axis in axes], INT64)
+            return call.unmerged(call.emit(call.merged(0), *call.inputs[1:3], sizes)[0])
+    raise Unsupported("Its decomposition resizes too.")
 
 
 @batching("Conv")

@@ -3,6 +3,7 @@
 A *mapped* value holds one value for each row, stacked along a new first axis. A *shared* one is the same for all rows.
 A rule gets a node of opset 21 or later on such values, all of known rank, and gives its outputs for all rows. If it
 returns None, the node is mapped through its decomposition, or else by a loop.
+If it raises Unsupported, the node goes straight to the loop.
 """
 
 from collections.abc import Callable, Sequence

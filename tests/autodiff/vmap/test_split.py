@@ -86,3 +86,34 @@ def test_gradients_for_each_row_need_no_loop(fn):
 def test_loops_run_once_for_all_rows(fn, loops):
     check_vmap(fn, X, W, loops=loops, **SHARED)
     check_vmap(slopes_of(fn), X[:3], W, loops=None, gradients=False, **SHARED)
+
+
+def root_first(b, x, w):
+    root = (x[0] * w[0, 0] ** 2).sqrt() * w
+    return choose(b, x[0] > 0, lambda: root @ x, lambda: -x)
+
+
+def root_in_the_condition(b, x, w):
+    root = choose(b, w.sum() > -9, lambda: x[0].sqrt() * w[0], lambda: x)
+    return choose(b, root[0] == root[0], lambda: choose(b, x[1] > 0, lambda: root, lambda: x), lambda: w[1]), x[0] * 2
+
+
+def root_for_two_branches(b, x, w):
+    root = abs(x).sum() * x[0].sqrt()
+    first = choose(b, x[0] > 0.4, lambda: root * w[0], lambda: x)
+    return choose(b, x[0] > 0, lambda: root + first, lambda: first)
+
+
+@pytest.mark.parametrize("fn", [root_first, root_in_the_condition, root_for_two_branches])
+def test_a_nan_from_before_the_conditional_reaches_no_gradient(fn):
+    check_vmap(fn, X, W, **SHARED)
+    check_vmap(slopes_of(fn), X, W, gradients=False, **SHARED)
+
+
+@pytest.mark.parametrize("fn", [one_split, halving])
+def test_nested_maps_split_all_pairs_of_rows_at_once(fn):
+    def outer(b, xs, w):
+        return b.vmap(lambda x: fn(b, x + xs.mean(0) / 9, w))(xs)
+
+    check_vmap(outer, X.reshape(2, 3, 3), W, symbolic=True, loops=fn is halving, **SHARED)
+    check_vmap(slopes_of(outer), X.reshape(2, 3, 3), W, loops=None, gradients=False, empty=False, **SHARED)

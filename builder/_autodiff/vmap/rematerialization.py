@@ -1,0 +1,108 @@
+"""Keeps a NaN that was computed before a conditional out of the gradients of the rows that do not use it.
+
+Such rows send back a zero cotangent, and zero times NaN is NaN. So a branch reads the value that all rows computed,
+but its gradient goes to a second computation of that value, on the branch's own rows. Inference never runs that one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from builder._autodiff.custom import custom_gradient
+from builder._autodiff.vmap.rows import Subset
+from builder._ir.node import Body, Frame, Node
+from builder._ir.value import Value
+from builder._ir.walk import Live
+from builder._ops.gradients import ZERO
+from verify._exports import is_float
+
+if TYPE_CHECKING:
+    from builder._autodiff.vmap.batcher import Batcher
+
+# Two sets of results, as bits: those that some rows compute from a value, and those that all rows do.
+Reach = tuple[int, int]
+_NOWHERE: Reach = (0, 0)
+
+
+def partly_used(live: Live, frame: Frame, outputs: Sequence[Value]) -> set[Value]:
+    """The values that only some rows may use for one of the `outputs` of `frame`."""
+    found: set[Value] = set()
+
+    def walk(frame: Frame, seeds: Sequence[tuple[Value, Reach]]) -> dict[Value, Reach]:
+        totals: dict[Value, Reach] = {}
+
+        def add(value: Value, reach: Reach) -> None:
+            totals[value] = _union([totals.get(value, _NOWHERE), reach])
+
+        for value, reach in seeds:
+            add(value, reach)
+        for node in reversed(live.nodes_in(frame)):
+            arrived = {y: totals.pop(y) for y in node.outputs if y in totals and is_float(y.dtype)}
+            found.update(y for y, (some, every) in arrived.items() if some != every)
+            if node.branches:
+                a, b = (walk(side, [(side.outputs[y._index], r) for y, r in arrived.items()]) for side in node.branches)
+                for x in {**a, **b}:
+                    first, second = a.get(x, _NOWHERE), b.get(x, _NOWHERE)
+                    add(x, (first[0] | second[0], first[1] & second[1]))
+            elif arrived:
+                body = node.body
+                inner = [*walk(body, _each_its_own(body.outputs)), *body.initial.values()] if body else []
+                for x in (*_differentiated(node), *inner):
+                    add(x, _union(list(arrived.values())))
+        return totals
+
+    walk(frame, _each_its_own(outputs))
+    return found
+
+
+def _each_its_own(outputs: Sequence[Value]) -> list[tuple[Value, Reach]]:
+    return [(y, (1 << at, 1 << at)) for at, y in enumerate(outputs)]
+
+
+def _union(reaches: Sequence[Reach]) -> Reach:
+    some = every = 0
+    for reach in reaches:
+        some, every = some | reach[0], every | reach[1]
+    return some, every
+
+
+def _differentiated(node: Node) -> Sequence[Value]:
+    if node.custom_gradient:
+        return node.custom_gradient.targets
+    return () if node.op in ZERO or node.op == "Shape" or node.stops_gradient else node.operands
+
+
+def rematerialize(batcher: Batcher, branch: Frame, subset: Subset) -> None:
+    """Gives the partly used values that `branch` reads a gradient that involves only the rows of `subset`."""
+    loop = next((frame for frame in reversed(branch.parents) if isinstance(frame, Body)), None)
+
+    def inside(frames: Sequence[Frame]) -> list[Live]:
+        live = batcher.live.values
+        return [Live(filter(live.__contains__, frame.outputs), within=frame, custom_gradients=True) for frame in frames]
+
+    def repeats(node: Node) -> bool:
+        """Loops and other splits are left out, or a chain of them would be computed again for each link."""
+        nodes = [node, *(each for live in inside(node.branches) for each in live.nodes)]
+        return (loop is None or node.frame.sees(loop)) and all(
+            each.x not in batcher.varying if each.branches else not each.body and each.schema.deterministic
+            for each in nodes
+        )
+
+    read = [x for x in inside([branch])[0].leaves if x in batcher.partly_used and x in batcher.varying]
+    nodes: dict[Node, bool] = {}
+    pending = list(read)
+    while pending:
+        value = pending.pop()
+        node = value._node
+        if node and node not in nodes and value in batcher.partly_used and value in batcher.varying:
+            nodes[node] = repeats(node)
+            if nodes[node]:
+                pending += [*_differentiated(node), *(x for live in inside(node.branches) for x in live.leaves)]
+    again = subset.twin()
+    for node in sorted(filter(nodes.get, nodes), key=attrgetter("serial")):
+        batcher.map_node(node, again)
+    for x in read:
+        if x._node and nodes[x._node]:
+            subset.put(x, custom_gradient(batcher.graph, subset[x], [again[x]], lambda g: g), mapped=True)
