@@ -28,7 +28,7 @@ def check_vmap(fn, *arrays, in_axes=0, loops=0, gradients=True, symbolic=False, 
     rows = [results(*(x if axis is None else x[i] for x, axis in zip(xs, axes, strict=True))) for i in range(count)]
     looped = [b.op.Concat(*(y.unsqueeze(0) for y in column), axis=0) for column in zip(*rows, strict=True)]
     found, expected = np.split(np.array([*b.run([*mapped, *looped], feeds), None], object)[:-1], 2)
-    model = b.to_onnx({f"y{at}": y for at, y in enumerate(mapped)})
+    model = b.to_onnx({f"y{at}": y for at, y in enumerate(mapped)}, opset=min(opset, 28))
     assert loops is None or op_types(model).count("Loop") == loops
     for y, own, exported, right in zip(mapped, found, run_model(model, feeds).values(), expected, strict=True):
         assert_shape_fits(y, own)

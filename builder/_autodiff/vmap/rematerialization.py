@@ -15,7 +15,7 @@ from builder._autodiff.vmap.rows import Subset
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._ops.gradients import ZERO
+from builder._autodiff.flow import sources
 from verify._exports import is_float
 
 if TYPE_CHECKING:
@@ -69,9 +69,8 @@ def _union(reaches: Sequence[Reach]) -> Reach:
 
 
 def _differentiated(node: Node) -> Sequence[Value]:
-    if node.custom_gradient:
-        return node.custom_gradient.targets
-    return () if node.op in ZERO or node.op == "Shape" or node.stops_gradient else node.operands
+    """The inputs that get a gradient, apart from those that only the node's subgraphs read."""
+    return node.operands if node.frames else [x for y in node.outputs for x in sources(y)]
 
 
 def rematerialize(batcher: Batcher, branch: Frame, subset: Subset) -> None:

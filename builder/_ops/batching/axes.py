@@ -32,6 +32,13 @@ def _accumulate(call: Call) -> Results:
     return call.emit(call[0], call.axes(1, call.rank())) if call.maps_only(0) else None
 
 
+@batching("DFT")
+def _fourier(call: Call) -> Results:
+    if not call.maps_only(0):
+        return None
+    return call.emit(call[0], call.optional(1), None if call.optional(2) is None else call.axes(2, call.rank()))
+
+
 @batching("Det", "Trilu")
 def _on_the_last_axes(call: Call) -> Results:
     return call.emit(*call.inputs) if call.maps_only(0) else None

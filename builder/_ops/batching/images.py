@@ -18,7 +18,7 @@ from verify._exports import INT64, read_windows
 
 
 @batching("AveragePool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "LpPool")
-@batching("Col2Im", "ConvTranspose", "DepthToSpace", "SpaceToDepth")
+@batching("Col2Im", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "STFT")
 @batching("GroupNormalization", "InstanceNormalization", "LRN")
 def _merge_batches(call: Call) -> Results:
     return call.unmerged(call.emit(call.merged(0), *call.inputs[1:])[0]) if call.maps_only(0) else None
