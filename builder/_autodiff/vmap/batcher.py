@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from builder._autodiff.vmap.conditionals import map_if
@@ -12,6 +12,7 @@ from builder._autodiff.vmap.rows import NeedsLoop, Rows, Selection, blank, stack
 from builder._autodiff.vmap.variation import is_assertion, varying
 from builder._ir import loops
 from builder._ir.array import core
+from builder._ir.branches import branch
 from builder._ir.dim import size_of
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.literals import lift
@@ -171,25 +172,21 @@ def _by_loop(call: Call) -> Sequence[Value]:
     if any(not unknowns_in(size) <= known for y in node.outputs for size in stackable(y)._type.shape or ()):
         raise NeedsLoop
 
-    def loop(count: Value, stacks: Sequence[Value | None]) -> list[Value]:
-        def step(index: Value, _: list[Value]) -> loops.BodyResults:
-            return [], _copy(
-                node, [core.op("Gather", x, index) if at in call.mapped else x for at, x in enumerate(stacks)]
-            )
+    def on_row(row: Callable[[int], Value]) -> Sequence[Value]:
+        return _copy(node, [row(at) if at in call.mapped else x for at, x in enumerate(call.inputs)])
 
-        return loops.repeat(count, [], step)[1]
+    def loop() -> Sequence[Value]:
+        return loops.repeat(count, [], lambda i, _: ([], on_row(lambda at: core.op("Gather", call[at], i))))[1]
+
+    def no_rows() -> Sequence[Value]:
+        """Only a run tells the sizes, so the node gets a row of zeros."""
+        return [blank(y, [0, *core.dims(y)]) for y in on_row(lambda at: blank(call[at], call.dims(at)))]
 
     count = lift(graph, call.count)
-    results = loop(count, call.inputs)
+    results = loop()
     if all((stack._type.shape or ())[1:] == y._type.shape for stack, y in zip(results, node.outputs, strict=True)):
         return results
-    # Only a run tells the sizes, so in place of no rows the loop gets one of zeros.
-    spare = (count == 0).astype("int64")
-    padded = [
-        core.op("Concat", x, blank(call[at], [spare, *call.dims(at)]), axis=0) if at in call.mapped else x
-        for at, x in enumerate(call.inputs)
-    ]
-    return [core.op("Slice", stack, [0], [count]) for stack in loop(count + spare, padded)]
+    return branch(count > 0, loop, no_rows)
 
 
 def _retyped(result: Value, y: Value, rows: Rows) -> Value:

@@ -7,9 +7,12 @@ from functools import reduce
 from operator import and_
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from builder._autodiff.vmap.rows import NeedsLoop, Rows, Selection, Subset, stackable
 from builder._ir import loops
 from builder._ir.array import core
+from builder._ir.branches import branch
 from builder._ir.dim import size_of
 from builder._ir.node import Body, Node
 from builder._ir.value import Value
@@ -87,5 +90,11 @@ def _until_all_finish(batcher: Batcher, node: Node, body: Body, carried: Sequenc
         nexts = {rows[x]: rows[x] for x in carried}
         nexts |= {rows[x]: selection.put(rows[x], subset.stacked(old.outputs[old.position[x]])) for x in changing}
         nexts[active] = selection.put(active, continuing(subset, body.index + 1, old.proceed))
-        body.proceed = nexts[active].any()
-    return loops.close(body, nexts, [], None, first.any())[0][:-1]
+        body.proceed = _any(nexts[active])
+    return loops.close(body, nexts, [], None, _any(first))[0][:-1]
+
+
+def _any(active: Value) -> Value:
+    """Whether any row goes on. It passes through an If, which tells the trainer that it mixes no rows' data."""
+    yes, no = (active._graph.constant(np.array(truth)) for truth in (True, False))
+    return branch(active.any(), lambda: [yes], lambda: [no])[0]

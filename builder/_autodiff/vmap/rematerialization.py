@@ -11,11 +11,11 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from builder._autodiff.custom import custom_gradient
+from builder._autodiff.flow import sources
 from builder._autodiff.vmap.rows import Subset
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._autodiff.flow import sources
 from verify._exports import is_float
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from builder._ir.walk import Live, reachable
 from builder._ops import traits
 from builder._train.data.axes import Axes, indexed_sizes, pooled_sizes
 from builder._train.data.reductions import reduce_op_of
+from builder._train.data.row_loops import nodes_in_row_loops
 from verify._exports import Size, Symbolic, is_float
 
 
@@ -81,7 +82,7 @@ class RowDependence:
         numbers = reachable(filter(self.row_axes, counted), numbering)
         fed = reachable([leaf for leaf in self._live.leaves if leaf._kind == "input"], self._edges)
         for node in nodes:
-            if needed.isdisjoint(node.outputs):
+            if needed.isdisjoint(node.outputs) or node in self._per_row:
                 continue
             moves = node.op in traits.INDEXING and node.operands[1] in own
             if not moves and any(map(self.counts_rows, indexed_sizes(node))):
@@ -141,7 +142,11 @@ class RowDependence:
     def summaries(self) -> set[Value]:
         """The sums, means and extremes over the rows, and the values that are made from them."""
         reduced = [node.y for node in self._live.nodes if reduce_op_of(node) and self.drops_rows(node)]
-        return reachable(reduced, self._edges)
+        return reachable([y for y in reduced if y._node not in self._per_row], self._edges)
+
+    @cached_property
+    def _per_row(self) -> set[Node]:
+        return nodes_in_row_loops(self._live, self.row_axes, self.may_have_rows)
 
     @cached_property
     def _mixed(self) -> set[Value]:
@@ -155,12 +160,13 @@ class RowDependence:
             node.y
             for node in self._live.nodes
             if (node.op == "Range" and self.row_axes(node.y)) or (node.op == "NonZero" and self.may_have_rows(node.x))
+            if node not in self._per_row
         ]
         edges = [(x, y) for x, y in self._edges if not (y._node and _is_index(x, y) and self.may_have_rows(y._node.x))]
         return reachable(made, edges)
 
     def _mixes(self, node: Node) -> bool:
-        if node.frames or node.op in ("Shape", "Size") or _is_assertion(node):
+        if node.frames or node.op in ("Shape", "Size") or _is_assertion(node) or node in self._per_row:
             return False
         if len(self.row_axes(node.y)) > 1 or self.drops_rows(node) or self._groups_rows(node):
             return True
