@@ -9,6 +9,7 @@ from builder._ir.node import Frame, Node, next_serial
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ops import traits
+from builder._ops.contrib.expansion import expansion
 from builder._ops.decompositions import decompose
 from verify._exports import Size, is_float, product, unknown
 
@@ -29,6 +30,8 @@ class Flops:
             return self.of_frame(taken) if taken else larger(*map(self.of_frame, node.branches))
         if node.op in traits.DATA_MOVEMENT:
             return Amount()
+        if node.foreign and (expanded := expansion(node)):
+            return total(map(Flops(expanded[1]), expanded[1].nodes))
         if node.foreign or node.op in _UNCOUNTED:
             return Amount(0, True)
         if node.op == "Einsum":

@@ -15,6 +15,7 @@ from builder._ir.value import Value
 from builder._models.export import check_opset, checked_model
 from builder._models.importing.model import import_model
 from builder._models.input_shapes import import_with_shapes
+from builder._models.standard import standard_form
 from builder._onnx.writer import Store, embed
 from builder._util.errors import BuildError, ConversionError
 from verify._exports import NEWEST_OPSET, ModelOrPath, is_float, suggestion, unknowns
@@ -47,18 +48,20 @@ def vjp(model: ModelOrPath, wrt: Names, of: Names) -> onnx.ModelProto:
     return differentiate(model, wrt, of, embed)
 
 
-def convert(model: ModelOrPath, opset: int) -> onnx.ModelProto:
-    """Converts a model to an older or a newer opset.
+def convert(model: ModelOrPath, opset: int | None = None, *, standard: bool = False) -> onnx.ModelProto:
+    """Converts a model to an older or a newer opset, or to standard ops.
 
     Args:
         model: A `ModelProto`, or the path of a model file.
-        opset: The opset to convert to.
+        opset: The opset to convert to. With `standard` it may be left out: the model then keeps its own, unless a
+            standard form needs a later one.
+        standard: Whether to replace onnxruntime's own ops and those of ai.onnx.ml by standard ones.
 
     Returns:
         A new model with the same inputs, outputs and results.
 
     Raises:
-        ConversionError: Some nodes have no exact form at that opset. The message lists them.
+        ConversionError: Some nodes have no exact form at that opset, or no standard form. The message lists them.
 
     Example:
         >>> b = Builder()
@@ -66,7 +69,7 @@ def convert(model: ModelOrPath, opset: int) -> onnx.ModelProto:
         >>> "Erf" in [node.op_type for node in convert(model, 11).graph.node]
         True
     """
-    return rewrite_at(model, check_opset(opset), embed)
+    return converted(model, opset, standard, embed)
 
 
 def simplify(model: ModelOrPath, input_shapes: InputShapes | None = None) -> onnx.ModelProto:
@@ -102,6 +105,18 @@ def rewrite_at(
     return _write(graph, graph.metadata.outputs, opset, store)
 
 
+def converted(model: ModelOrPath, opset: int | None, standard: bool, store: Store) -> onnx.ModelProto:
+    """Implements `convert`."""
+    if opset is None and not standard:
+        raise BuildError("There is nothing to convert to. Give an opset, or ask for standard ops.")
+    opset = None if opset is None else check_opset(opset)
+    graph, _ = import_model(model)
+    if standard:
+        graph.metadata.outputs = standard_form(graph, graph.metadata.outputs)
+    outputs = graph.metadata.outputs
+    return _write(graph, outputs, opset, store) if opset else _write_at_first_opset(graph, outputs, store)
+
+
 def differentiate(model: ModelOrPath, wrt: Names | None, of: Names | None, store: Store) -> onnx.ModelProto:
     """Implements `vjp`. None stands for all the float inputs and weights, or for all the float outputs."""
     wrt = None if wrt is None else _listed(wrt)
@@ -120,6 +135,11 @@ def differentiate(model: ModelOrPath, wrt: Names | None, of: Names | None, store
     outputs = graph.metadata.outputs | {
         f"grad_{name}": g for name, g in zip(wrt, gradients(graph, seeds, xs), strict=True)
     }
+    return _write_at_first_opset(graph, outputs, store)
+
+
+def _write_at_first_opset(graph: Graph, outputs: Mapping[str, Value], store: Store) -> onnx.ModelProto:
+    """Exports at the graph's opset, or else at the first later one that works."""
     opset = graph.opset
     while True:
         try:

@@ -21,6 +21,8 @@ from builder._onnx.header import all_nodes, function_key
 from builder._onnx.repairs import emit_repaired
 from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._ops.contrib.registry import CONTRIB_OPS
+from builder._ops.decompositions import decompose
+from builder._ops.versions import Unsupported
 from builder._util.errors import BuildError
 from builder._util.origin import Origin, layer_of
 from verify._exports import (
@@ -112,6 +114,8 @@ class Reader:
             return self._call(function, proto, inputs)
         if proto.domain not in STANDARD:
             return self._foreign(proto, inputs)
+        if qualified("", proto.op_type) in CONTRIB_OPS:
+            return self._intruder(proto, inputs)
         attrs = {attribute.name: self._value(attribute) for attribute in self._attributes(proto)}
         if proto.op_type == "Constant":
             return [self._constant(attrs)]
@@ -192,6 +196,15 @@ class Reader:
             for y, type_ in zip(node.outputs, output_types(node, self.file.proto.opset_import), strict=True):
                 y._type = type_
         return results
+
+    def _intruder(self, proto: onnx.NodeProto, inputs: Inputs) -> Sequence[Value]:
+        """An op that onnxruntime puts in the standard domain. No valid model may hold it, so it is decomposed."""
+        node = self._foreign(proto, inputs)[0]._node
+        assert node
+        try:
+            return decompose(node)
+        except Unsupported as error:
+            raise BuildError(f"{node} cannot be read. {error}") from None
 
     def _add(self, node: Node, proto: onnx.NodeProto, types: Sequence[Type]) -> Sequence[Value]:
         return self.graph.add(node, types[: len(proto.output)], list(proto.output))

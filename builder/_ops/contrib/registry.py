@@ -7,13 +7,15 @@ positional parameters are the op's inputs, and its keyword-only ones are the att
     def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
         return x * (x * alpha).sigmoid()
 
-It returns the op's outputs, and raises Unsupported for a case that it does not cover. A node with any other input,
-attribute or output is refused for it. It runs for each imported node, so it must not compute on the arrays of weights.
+An optional input is annotated `Value | None`. The function returns the op's outputs, and raises Unsupported for a case
+that it does not cover. A node with any other input, attribute or output is refused for it. It runs whenever a node is
+imported, so it must not compute on the arrays of weights.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from inspect import Parameter, Signature, signature
+from types import NoneType
+from typing import Any, TypeVar, get_args
 
 import onnx
 from attrs import frozen
@@ -35,7 +37,7 @@ class ContribOp:
     """A decomposition, with the options of `contrib`."""
 
     function: Function
-    signature: inspect.Signature
+    signature: Signature
     typed_by: int | None
     keep_kernel: bool
 
@@ -49,6 +51,8 @@ class ContribOp:
             raise Unsupported(f"Its inputs and attributes do not fit together. {problem}") from None
         except BuildError as error:
             raise Unsupported(str(error).removeprefix(f"{node.y._graph.origin()}: ")) from None
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:  # nothing has checked the attributes
+            raise Unsupported(f"Its inputs and attributes do not fit together: {error}.") from error
         given = dict(enumerate([results] if isinstance(results, Value) else results))
         outputs = []
         for index, y in enumerate(node.outputs):
@@ -58,27 +62,32 @@ class ContribOp:
         return outputs
 
     def _inputs(self, node: Node) -> list[Value | None]:
-        ports = [port for port in self.signature.parameters.values() if port.kind is not port.KEYWORD_ONLY]
         if any(x.dtype is UNKNOWN for x in node.operands):
             raise Unsupported("An input has no known dtype. Declare it in the model's value_info.")
+        ports = self._parameters(Parameter.POSITIONAL_OR_KEYWORD)
         for index, port in enumerate(ports):
-            if port.kind is port.VAR_POSITIONAL:
-                return list(node.inputs)
-            if port.default is port.empty and node.input(index) is None:
-                raise Unsupported(f"Its input {port.name} is missing.")
-        if extra := [index for index in range(len(ports), len(node.inputs)) if node.inputs[index] is not None]:
+            if node.input(index) is None and NoneType not in get_args(port.annotation):
+                raise Unsupported(f"Its input {index}, {port.name}, is missing.")
+        inputs, rest = [node.input(index) for index in range(len(ports))], node.inputs[len(ports) :]
+        if self._parameters(Parameter.VAR_POSITIONAL):
+            return [*inputs, *rest]
+        if extra := [index for index, x in enumerate(rest, len(ports)) if x is not None]:
             raise Unsupported(f"Its input {extra[0]} is not supported.")
-        return list(node.inputs[: len(ports)])
+        return inputs
 
     def _attributes(self, node: Node) -> dict[str, Any]:
         assert node.source
         attrs = {attribute.name: _plain(attribute) for attribute in node.source.attribute}
-        covered = {name: port for name, port in self.signature.parameters.items() if port.kind is port.KEYWORD_ONLY}
-        if extra := sorted(attrs.keys() - covered.keys()):
-            raise Unsupported(f"Its attribute {extra[0]!r:.80} is not supported.")
-        if missing := [name for name, port in covered.items() if port.default is port.empty and name not in attrs]:
+        covered = self._parameters(Parameter.KEYWORD_ONLY)
+        extra = attrs.keys() - {port.name for port in covered}
+        if extra and not self._parameters(Parameter.VAR_KEYWORD):
+            raise Unsupported(f"Its attribute {min(extra)!r:.80} is not supported.")
+        if missing := [port.name for port in covered if port.default is port.empty and port.name not in attrs]:
             raise Unsupported(f"Its attribute {missing[0]} is missing.")
         return attrs
+
+    def _parameters(self, kind: object) -> list[Parameter]:
+        return [parameter for parameter in self.signature.parameters.values() if parameter.kind is kind]
 
 
 CONTRIB_OPS: dict[str, ContribOp] = {}  # by the qualified name, which is a foreign node's `op`
@@ -98,7 +107,7 @@ def contrib(
     """
 
     def register(function: AnyFunction) -> AnyFunction:
-        entry = ContribOp(function, inspect.signature(function), typed_by, keep_kernel)
+        entry = ContribOp(function, signature(function, eval_str=True), typed_by, keep_kernel)
         names = [qualified(domain, op) for op in ops]
         decomposition(*names)(entry.decompose)
         CONTRIB_OPS.update(dict.fromkeys(names, entry))

@@ -28,21 +28,21 @@ REMARKS["Attention"] = "It needs the rank of the mask, and with `q_num_heads` th
 def _attention(node: Node) -> Sequence[Value]:
     known = [x.ndim for x in node.operands[:3] if x.shape is not None]
     rank = known[0] if known else None if node.attr("q_num_heads") else 4
-    q = _split_heads(ranked(node.x, rank), node.attr("q_num_heads"))
-    k, v = (_split_heads(ranked(x, rank), node.attr("kv_num_heads")) for x in node.operands[1:3])
-    keys, values = _appended(node.input(4), k), _appended(node.input(5), v)
+    q = split_heads(ranked(node.x, rank), node.attr("q_num_heads"))
+    k, v = (split_heads(ranked(x, rank), node.attr("kv_num_heads")) for x in node.operands[1:3])
+    keys, values = appended(node.input(4), k), appended(node.input(5), v)
 
     wide = widened(q)
     scale = node.attr("scale")
     scale = lift(q._graph, core.dims(q)[3], wide.dtype) ** -0.5 if scale is None else scale
-    raw = _by_groups(wide * scale, keys.astype(wide.dtype).swapaxes(2, 3))
+    raw = by_groups(wide * scale, keys.astype(wide.dtype).swapaxes(2, 3))
     cap = node.attr("softcap")
     capped = (raw / cap).tanh() * cap if cap > 0 else raw
     bias = _bias(node, raw, core.dims(k)[2])
     biased = capped if bias is None else capped + bias
     weights = _softmax(node, biased) if bias is None or _sees_a_key(node) else _masked_softmax(node, capped, bias)
 
-    y = _by_groups(weights, values.astype(wide.dtype))
+    y = by_groups(weights, values.astype(wide.dtype))
     if rank == 3:
         batch, heads, queries, width = core.dims(y)
         y = y.swapaxes(1, 2).reshape(batch, queries, heads * width)
@@ -50,7 +50,7 @@ def _attention(node: Node) -> Sequence[Value]:
     return [y.astype(q.dtype), keys, values, scores.astype(q.dtype)]
 
 
-def _split_heads(x: Value, heads: int | None) -> Value:
+def split_heads(x: Value, heads: int | None) -> Value:
     """`x` as [batch, head, position, width]."""
     if x.ndim == 4:
         return x
@@ -58,11 +58,11 @@ def _split_heads(x: Value, heads: int | None) -> Value:
     return x.reshape(batch, length, heads, hidden // heads).swapaxes(1, 2)
 
 
-def _appended(past: Value | None, new: Value) -> Value:
+def appended(past: Value | None, new: Value) -> Value:
     return new if past is None else op("Concat", ranked(past, 4), new, axis=2)
 
 
-def _by_groups(a: Value, b: Value) -> Value:
+def by_groups(a: Value, b: Value) -> Value:
     """`a @ b`, where each head of `b` serves a run of heads of `a`. Stacking their rows saves copying `b`."""
     batch, heads, rows, inner = core.dims(a)
     _, groups, _, columns = core.dims(b)

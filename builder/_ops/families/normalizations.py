@@ -26,7 +26,7 @@ def _mean(x: Value, axes: Any) -> Value:
     return op("ReduceMean", x, axes, keepdims=1)
 
 
-def _inverse_root_mean_square(x: Value, axes: Any, epsilon: float) -> Value:
+def inverse_root_mean_square(x: Value, axes: Any, epsilon: float) -> Value:
     return op("Reciprocal", (_mean(x * x, axes) + epsilon).sqrt())
 
 
@@ -40,7 +40,7 @@ def centre(x: Value, axes: Any) -> tuple[Value, Value]:
 def _standardized(node: Node, x: Value, axes: Any) -> tuple[Value, Value, Value]:
     """`x` at mean 0 and variance 1, with the mean and the inverse deviation that it had."""
     centred, mean = centre(widened(x), axes)
-    inverse = _inverse_root_mean_square(centred, axes, node.attr("epsilon"))
+    inverse = inverse_root_mean_square(centred, axes, node.attr("epsilon"))
     return (centred * inverse).astype(x.dtype), mean, inverse
 
 
@@ -110,7 +110,7 @@ def _layer_normalization(node: Node) -> Sequence[Value]:
 @decomposition("RMSNormalization")
 def _rms_normalization(node: Node) -> Value:
     x, scale = widened(node.x), node.operands[1]
-    inverse = _inverse_root_mean_square(x, _trailing_axes(node), node.attr("epsilon"))
+    inverse = inverse_root_mean_square(x, _trailing_axes(node), node.attr("epsilon"))
     return ((x * inverse).astype(scale.dtype) * scale).astype(node.y.dtype)
 
 

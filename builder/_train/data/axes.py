@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from weakref import WeakKeyDictionary
 
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ops import traits
+from builder._ops.contrib.expansion import expansion
 from verify._exports import Size, Symbolic, unknowns_in
 
 
@@ -62,6 +64,10 @@ class Axes:
 def indexed_sizes(node: Node) -> list[Size]:
     """Returns the sizes of the axes along which a node's result depends on the positions of the elements."""
     shape, result = _shape(node.input(0)), _shape(node.y)
+    if node.foreign:  # a fused node may count positions, as a causal mask does, and what it mixes has an order then
+        inner = _inner_nodes(node)
+        counted = [size for part in inner if part.op == "Range" for size in _shape(part.y)]
+        return counted + [size for part in inner for size in (*indexed_sizes(part), *pooled_sizes(part))]
     if not shape or node.frames:
         return []
     match node.op:
@@ -127,6 +133,8 @@ def pooled_sizes(node: Node) -> list[Size]:
 
 def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
     """Yields sets of sizes that are equal whenever the node runs, unless one is 1."""
+    for part in _inner_nodes(node) if node.foreign else ():
+        yield from _equal_sizes(part)
     if not (node.op in traits.BROADCASTING or node.op in _TIES_SIZES):
         return
     shapes = [_shape(x) for x in node.inputs]
@@ -163,6 +171,17 @@ def _equal_sizes(node: Node) -> Iterator[Sequence[Size]]:
 _TIES_SIZES = frozenset(
     {"MatMul", "Gemm", "Einsum", "Concat", "Reshape", "Identity", *traits.LOSSES, *traits.RECURRENT}
 )
+
+
+_INNER_NODES: WeakKeyDictionary[Node, list[Node]] = WeakKeyDictionary()
+
+
+def _inner_nodes(node: Node) -> list[Node]:
+    """The nodes of a foreign node's decomposition, if it has one."""
+    if node not in _INNER_NODES:
+        expanded = expansion(node)
+        _INNER_NODES[node] = expanded[1].nodes if expanded else []
+    return _INNER_NODES[node]
 
 
 def _sizes_by_letter(node: Node) -> dict[str, list[Size]]:
