@@ -1,6 +1,11 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
-PORT ?= 8000
 BIN := .venv/bin
+endif
+PORT ?= 8000
 NPM_PACKAGES := examples/browser/node_modules/.package-lock.json
 
 .PHONY: demo finetune browser browser-packages bench pytorch test quick lint generate

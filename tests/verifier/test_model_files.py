@@ -103,6 +103,7 @@ def test_a_file_cut_anywhere_in_its_graph_is_truncated(tmp_path):
         assert "truncated" in refusal(path)
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs POSIX pipes")
 def test_what_is_no_file(tmp_path):
     assert "does not exist" in refusal(tmp_path / "absent.onnx")
     assert "directory" in refusal(tmp_path)

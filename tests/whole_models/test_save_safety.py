@@ -1,7 +1,6 @@
 """A save loses nothing: no other model's weights, no special or read-only file, and no overlapping save's."""
 
 import errno
-import fcntl
 import os
 import shutil
 import signal
@@ -22,6 +21,8 @@ import verify
 from builder import Builder, BuildError, Trainer, optim
 from builder._cli import main
 from verify._files import ModelFile
+
+fcntl = pytest.importorskip("fcntl", reason="needs POSIX locks, pipes and signals")
 
 X = np.ones((1, 300), "float32")
 USUAL = ["m.onnx", "m.onnx.data"]
