@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from batches import picked
+
 STEPS, RUNS = 5, 3
 SCRIPTS = {"ours": "step = ours.build(name)[1].step", "theirs": "step = theirs.build(name, {})"}
 
@@ -32,7 +34,7 @@ for seed in range({STEPS}):
 
 
 print("| Workload | First step, s | PyTorch's | Peak, MiB | PyTorch's | Ratio of peaks |\n|---|---|---|---|---|---|")
-for name in sys.argv[1:] or ["CNN", "ResNet-18", "MiniLM"]:
+for name in picked(sys.argv[1:], ["CNN", "ResNet-18", "MiniLM"]):
     runs = [[*measure("ours", name), *measure("theirs", name)] for _ in range(RUNS)]
     seconds, peak, their_seconds, their_peak = map(statistics.median, zip(*runs, strict=True))
     print(f"| {name} | {seconds:.2f} | {their_seconds:.2f} | {peak:.0f} | {their_peak:.0f} | {peak / their_peak:.2f} |")

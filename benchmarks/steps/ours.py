@@ -1,7 +1,7 @@
 """The models whose steps are measured. Each takes any batch size. `theirs.py` has their twins."""
 
 import numpy as np
-from batches import LR, THREADS, batch
+from batches import EXPORTED, LR, THREADS, batch, file_of
 
 from builder import Builder, Trainer, losses, nn, optim
 
@@ -61,12 +61,17 @@ def minilm():
 MODELS = {"small MLP": small_mlp, "MLP": mlp, "CNN": cnn, "transformer": transformer, "ResNet-18": resnet18}
 
 
-def build(name):
+def build(name, exporter="dynamo", **options):
     """The builder, and its trainer."""
-    if name == "MiniLM":
+    if name in EXPORTED:
+        b = Builder.from_onnx(file_of(name, exporter))
+        logits = b.outputs["y"]
+    elif name == "MiniLM":
         b, logits = minilm()
     else:
         b, x = Builder(), batch(name)["x"]
         logits = MODELS[name](b, b.input("x", x.dtype, ["N", *x.shape[1:]]))
-    loss = losses.cross_entropy(logits, b.input("label", "int64", ["N"]))
-    return b, Trainer(loss, optim.Adam(LR), threads=THREADS)
+    if name == "GPT with LoRA":  # a file need not name its transposed weights, so the rank picks them
+        options["params"] = [weight for weight in b.params.values() if 8 in weight.shape]
+    label = b.input("label", "int64", ["tokens" if name == "GPT with LoRA" else "N", *batch(name)["label"].shape[1:]])
+    return b, Trainer(losses.cross_entropy(logits, label), optim.Adam(LR), threads=THREADS, **options)

@@ -1,7 +1,8 @@
 """The models of `ours.py` in PyTorch, with the same names for their weights."""
 
+import exported
 import torch
-from batches import LR, THREADS
+from batches import EXPORTED, LR, THREADS
 from torch import nn
 
 torch.set_num_threads(THREADS)
@@ -76,17 +77,23 @@ MODELS = {
 }
 
 
-def build(name, weights, compiled=False):
+def build(name, weights, compiled=False, channels_last=False):
     """A function from NumPy feeds to the loss, which takes one step of fused Adam."""
-    model = MODELS[name]()
-    model.load_state_dict({key: torch.from_numpy(array) for key, array in weights.items()}, strict=False)
-    optimizer = torch.optim.Adam(model.parameters(), LR, fused=True)
+    if name in EXPORTED:
+        model = exported.module(name)
+    else:
+        model = MODELS[name]()
+        model.load_state_dict({key: torch.from_numpy(array) for key, array in weights.items()}, strict=False)
+    if channels_last:
+        model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], LR, fused=True)
 
     def find_loss(label, x=None, **feeds):
+        if channels_last:
+            x = x.contiguous(memory_format=torch.channels_last)
         return nn.functional.cross_entropy(model(**feeds) if x is None else model(x), label)
 
     if compiled:
-        torch.compiler.reset()
         find_loss = torch.compile(find_loss)
 
     def step(feeds):

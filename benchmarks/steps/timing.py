@@ -3,7 +3,7 @@
 import statistics
 import time
 
-ROUNDS, SECONDS, LEAST_STEPS = 21, 0.25, 2
+ROUNDS, SECONDS, LEAST_STEPS = 11, 0.2, 2
 PAUSE = 0.1  # for the spinning threads of the last library to fall asleep
 
 

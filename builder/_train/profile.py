@@ -42,10 +42,12 @@ class Profile:
         by_layer: For each layer, slowest first, its seconds in "forward", "backward" and "update", as in
             `by_layer["conv_0"]["backward"]`. A node outside any layer counts for its source line.
         by_line: The same for each source line, such as "model.py:12".
+        by_op: The seconds of each kind of kernel that onnxruntime ran, slowest first, as in `by_op["MatMul"]`.
     """
 
     by_layer: Times
     by_line: Times
+    by_op: dict[str, float]
 
     def __repr__(self) -> str:
         return f"{_table('Layer', self.by_layer)}\n\n{_table('Line', self.by_line)}"
@@ -67,11 +69,13 @@ def profile(step: StepGraph, runner: Runner, feeds: Feeds, runs: int, threads: i
         run = runner.dry_step(feeds, reload)
         for _ in range(1 + runs):
             run()
-        seconds = []
+        seconds, by_op = [], Counter[str]()
         for compiled, session in sessions.items():
             outputs = {output_name(index): updates[y] for index, y in enumerate(compiled.outputs) if y in updates}
             seconds += session.seconds(runs, outputs)
-    return Profile(_grouped(seconds, lambda origin: origin.layer or str(origin)), _grouped(seconds, str))
+            by_op.update(session.by_op)
+    by_layer = _grouped(seconds, lambda origin: origin.layer or str(origin))
+    return Profile(by_layer, _grouped(seconds, str), dict(by_op.most_common()))
 
 
 class _ProfiledSession(Session):
@@ -79,6 +83,7 @@ class _ProfiledSession(Session):
 
     def __init__(self, folder: Path, *args: Any, **options: Any) -> None:
         self._folder = folder
+        self.by_op: dict[str, float] = {}
         super().__init__(*args, **options)
 
     def _open(self, written: Writer, options: Any, providers: Any, tuned: bool) -> None:
@@ -92,9 +97,13 @@ class _ProfiledSession(Session):
         counts = _microseconds(json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False))
         if len(counts) <= runs:
             raise RunError("The runs have more nodes than onnxruntime's profiler holds. Lower runs=, or loop less.")
-        shares = _node_shares(self._written, onnx.load(self._optimized), _spread_back(self._written, updates))
+        optimized = onnx.load(self._optimized)
+        shares = _node_shares(self._written, optimized, _spread_back(self._written, updates))
         # The first run allocates. A median for each node leaves out the delays that other processes cause.
         medians = {name: median(run[name] for run in counts[1:]) / 1e6 for name in counts[-1]}
+        for node in all_nodes(optimized.graph.node):
+            if node.name in medians:
+                self.by_op[node.op_type] = self.by_op.get(node.op_type, 0) + medians[node.name]
         return [(origin, part * medians[name]) for name in medians for origin, part in shares.get(name, _UNPLACED)]
 
 
