@@ -22,10 +22,14 @@ browser: .venv/installed browser-packages
 
 browser-packages: $(NPM_PACKAGES)
 
+# ONLY=lstm measures the workloads with that word in their name.
 bench: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"
 	$(BIN)/python -m compileall -q builder verify
-	for script in steps/speed steps/branches steps/fresh building; do $(BIN)/python benchmarks/$$script.py || exit; done
+	$(BIN)/python benchmarks/steps/speed.py $(ONLY)
+ifndef ONLY
+	for script in steps/branches steps/fresh building; do $(BIN)/python benchmarks/$$script.py || exit; done
+endif
 
 pytorch: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0 onnxscript

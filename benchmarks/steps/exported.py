@@ -147,4 +147,6 @@ def export(name, exporter):
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         example = (torch.from_numpy(batch(name)["x"]),)
-        torch.onnx.export(module(name), example, file_of(name, exporter), input_names=["x"], output_names=["y"], **options)
+        torch.onnx.export(
+            module(name), example, file_of(name, exporter), input_names=["x"], output_names=["y"], **options
+        )

@@ -74,4 +74,4 @@ def build(name, exporter="dynamo", **options):
     if name == "GPT with LoRA":  # a file need not name its transposed weights, so the rank picks them
         options["params"] = [weight for weight in b.params.values() if 8 in weight.shape]
     label = b.input("label", "int64", ["tokens" if name == "GPT with LoRA" else "N", *batch(name)["label"].shape[1:]])
-    return b, Trainer(losses.cross_entropy(logits, label), optim.Adam(LR), threads=THREADS, **options)
+    return b, Trainer(losses.cross_entropy(logits, label, axis=1), optim.Adam(LR), threads=THREADS, **options)

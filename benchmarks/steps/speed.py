@@ -1,4 +1,4 @@
-"""Steps a second, as a multiple of PyTorch's fastest mode. A word, such as lstm, picks workloads; the default is all."""
+"""Steps a second, as a multiple of PyTorch's fastest mode. A word, such as lstm, picks the workloads."""
 
 import platform
 import statistics

@@ -25,6 +25,10 @@ class CopyHooks:
         """Returns the value to use for an input, a weight, a constant or another value that no copied node makes."""
         return None
 
+    def reordered(self, nodes: list[Node]) -> list[Node]:
+        """Returns the nodes of a frame in the order in which to copy them. Each object gets that of the one before."""
+        return nodes
+
     def before_node(self, node: Node) -> Sequence[Value] | None:
         """Returns the values to use instead of a copy of `node`. It is not called for an If or a loop."""
         return None
@@ -124,8 +128,11 @@ class Copy:
 
     def _copy_nodes(self, *frames: Frame) -> None:
         graph, copies = self.graph, self._copies
+        nodes = self.live.nodes_in(*frames)
+        for hooks in self._hooks:
+            nodes = hooks.reordered(nodes)
         with graph.deriving(None):
-            for node in self.live.nodes_in(*frames):
+            for node in nodes:
                 self.current, graph._derived_from = node, node.origin
                 outputs = self.live.outputs_of(node)
                 results = self._copy_control_flow(node, outputs) if node.branches or node.body else self._copy_op(node)

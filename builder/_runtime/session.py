@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -101,6 +102,7 @@ class Session:
         providers: Any = None,
         *,
         tuned: bool = False,
+        library: Path | None = None,
     ) -> None:
         written = write_for_session(graph, {output_name(index): value for index, value in enumerate(outputs)})
         self.inputs = [value for value in written.inputs if value._kind == "input"]
@@ -108,6 +110,8 @@ class Session:
         self._nodes = written.nodes
 
         options = session_options(threads)
+        if library:
+            options.register_custom_ops_library(str(library))
         # A memory pattern saves an allocation for each node, which matters only if all tensors are small.
         results = [y for node in self._nodes.values() for y in node.outputs]
         options.enable_mem_pattern = tuned and all(core.usual_count(y) <= _SMALL for y in results)

@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import onnx
 
+from builder._cpu.native.toolchain import find_compiler
 from builder._ir.array import core
 from builder._ir.lock import reads_weights, writes_weights
 from builder._ir.outputs import read_named
@@ -63,11 +64,12 @@ class Trainer:
         comm: An mpi4py communicator for data-parallel training. Its ranks split each batch.
         rows: Which axis of the feeds holds the rows, as for `fit`. It is used by the ranks, and is the default of
             `fit`, `evaluate` and `predict`.
+        compile: Whether to fuse elementwise ops and their sums into native kernels, which needs a C compiler.
 
     Raises:
         BuildError: The loss is not one float, `params` selects nothing, or no weight has a gradient.
         ValueError: Another option is invalid.
-        RunError: A provider is missing, or onnxruntime cannot load the step.
+        RunError: A provider or the C compiler is missing, or onnxruntime cannot load the step.
 
     Example:
         >>> from builder import Builder, Trainer, losses, nn, optim
@@ -95,6 +97,7 @@ class Trainer:
         accumulate: int = 1,
         comm: Any = None,
         rows: Rows | None = None,
+        compile: bool = False,
     ) -> None:
         self._graph = graph = core.graph_of(loss)
         loss = _check_loss(read_named(graph, {"loss": loss}, "loss")["loss"])
@@ -104,6 +107,10 @@ class Trainer:
         if threads is not None:
             check_count("threads", threads, least=1)
         providers = check_providers(providers)
+        if compile and not is_cpu(providers):
+            raise BuildError("compile=True makes kernels for the CPU. Leave out either it or `providers`.")
+        if compile:
+            find_compiler()
         config = UpdateConfig(optimizer, schedule, clip_norm, accumulate)
         self._world = world = world_of(comm)
         self._load = partial(Session, threads=threads or world.threads, providers=providers)
@@ -114,7 +121,7 @@ class Trainer:
         if layout and isinstance(world, MpiWorld):
             check_rows_are_independent(list(self._scalars.values.values()), layout)
         metrics = named | self._scalars.extras
-        self._step = StepGraph(graph, loss, config, params, metrics, updates, is_cpu(providers))
+        self._step = StepGraph(graph, loss, config, params, metrics, updates, is_cpu(providers), compile)
         self._state = State(graph, self._step.initial())
         self._profile = partial(profile, threads=threads or world.threads, providers=providers)
         self._runner = (

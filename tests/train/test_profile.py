@@ -33,6 +33,7 @@ def test_each_part_of_the_step_has_its_row():
     idle = profile.by_layer.get("idle", {})
     assert idle.get("forward", 0) == idle.get("backward", 0) == 0
     assert profile.by_line[line] == profile.by_layer["trunk"]
+    assert sum(profile.by_op.values()) == pytest.approx(sum(sum(row.values()) for row in profile.by_line.values()))
     totals = [sum(sum(phases.values()) for phases in times.values()) for times in (profile.by_layer, profile.by_line)]
     assert totals[0] == pytest.approx(totals[1])
     assert {"trunk", line, "total"} <= set(str(profile).split())

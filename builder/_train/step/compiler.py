@@ -5,6 +5,7 @@ from typing import Literal
 
 from attrs import frozen
 
+from builder._cpu.native.fusion import fuse
 from builder._cpu.tuning import tune
 from builder._ir.value import Value
 from builder._ir.walk import Live
@@ -39,8 +40,10 @@ def compile_step(step: StepGraph, outputs: Sequence[Value], load: Load, level: L
     if level != "untuned":
         cotangents = _cotangents(step, outputs) if level == "finite_math" else set()
         copy, assumes_finite_gradients = tune(step.graph, outputs, cotangents)
+        copy, library = fuse(copy.graph, copy.outputs) if step.native else (copy, None)
         try:
-            return CompiledStep(load(copy.graph, copy.outputs, tuned=True), outputs, level, assumes_finite_gradients)
+            session = load(copy.graph, copy.outputs, tuned=True, library=library)
+            return CompiledStep(session, outputs, level, assumes_finite_gradients)
         except ConversionError as error:
             untuned = compile_step(step, outputs, load, "untuned")
             log_slow_path("The step is not tuned", f"the model's opset lacks the ops of the tuned forms. {error}")

@@ -22,7 +22,8 @@ class StepGraph:
     """Builds a training step in a copy of the builder's graph, which stays as it was.
 
     `before` and `after` map the name of each array that the step changes to its old and its new value. `seed` is the
-    loss's cotangent, and `grads` holds the gradients of the `trained` weights.
+    loss's cotangent, and `grads` holds the gradients of the `trained` weights. With `native`, its tuned graphs
+    run generated kernels.
     """
 
     def __init__(
@@ -34,9 +35,10 @@ class StepGraph:
         metrics: Mapping[str, Value],
         updates: Selection | None,
         for_cpu: bool,
+        native: bool = False,
     ) -> None:
         check_names(source)
-        self._source = source
+        self._source, self.native = source, native
         groups, chosen = select_params(source, params, config.optimizer)
         assigned = assignments(source, [loss, *metrics.values()], updates)
         stored = [source.assignments.stored[state] for state in assigned]

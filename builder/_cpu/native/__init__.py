@@ -1,0 +1,1 @@
+"""`Trainer(compile=True)`: groups of elementwise ops and their sums, as C kernels that onnxruntime loads."""
