@@ -11,12 +11,18 @@ from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.common import ranked
 from builder._ops.gradients import REMARKS, gradient
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, up_to
 from verify._exports import Window, read_windows
 
 # The weight gradient takes a matrix product for each tap on images this large, with kernels this small.
 _MAX_TAPS, LARGE_IMAGE = 27, 4096
+
+
+def ranked_input(node: Node) -> Value:
+    """A convolution's or a pool's data. If its rank is unknown, as after an If that may squeeze, it is the result's."""
+    return ranked(node.x, ranked(node.y).ndim)
 
 
 def _windows(node: Node) -> list[Window]:
@@ -39,7 +45,7 @@ def _transposed_padding(node: Node) -> list[tuple[Any, Any]]:
 
     An `output_shape` beyond the natural size adds elements at the end, which is a negative amount here.
     """
-    x, windows = node.x, _windows(node)
+    x, windows = ranked_input(node), _windows(node)
     extras, shape = node.attr("output_padding") or [0] * len(windows), node.attr("output_shape")
     if not shape and not windows[0].same:
         return [(window.begin, window.end) for window in windows]
@@ -140,13 +146,13 @@ def _untrimmed(node: Node, g: Value) -> tuple[Value, list[Window]]:
 
 @gradient("Conv")
 def conv_input(node: Node, g: Value) -> Value:
-    x, w, *_ = node.operands
+    x, w = ranked_input(node), node.operands[1]
     return spread(g, w, _windows(node), core.dims(x)[2:], node.attr("group"))
 
 
 @gradient("Conv", of=1)
 def conv_weight(node: Node, g: Value) -> Value:
-    return _kernel_gradient(node.x, g, _windows(node), node.attr("group"))
+    return _kernel_gradient(ranked_input(node), g, _windows(node), node.attr("group"))
 
 
 REMARKS["ConvTranspose"] = (
@@ -157,7 +163,7 @@ REMARKS["ConvTranspose"] = (
 
 @gradient("ConvTranspose")
 def transposed_input(node: Node, g: Value) -> Value:
-    x, w, *_ = node.operands
+    x, w = ranked_input(node), node.operands[1]
     g, windows = _untrimmed(node, g)
     pads = [window.begin for window in windows] + [window.end for window in windows]
     full = op("Conv", g, w, group=node.attr("group"), pads=pads, **_steps(windows))
@@ -167,7 +173,7 @@ def transposed_input(node: Node, g: Value) -> Value:
 @gradient("ConvTranspose", of=1)
 def transposed_weight(node: Node, g: Value) -> Value:
     g, windows = _untrimmed(node, g)
-    return _kernel_gradient(g, node.x, windows, node.attr("group"))
+    return _kernel_gradient(g, ranked_input(node), windows, node.attr("group"))
 
 
 @gradient("Conv", "ConvTranspose", of=2)

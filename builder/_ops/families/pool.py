@@ -12,7 +12,7 @@ from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.decompositions import decomposition
-from builder._ops.families.conv import padding, spread
+from builder._ops.families.conv import padding, ranked_input, spread
 from builder._ops.gradients import REMARKS, gradient
 from builder._ops.scatter_add import scatter_along
 from builder._ops.versions import Rewritten, Unsupported, changed_at, down_from, emit_at, up_to
@@ -73,7 +73,7 @@ def _layer_of_each_window(g: Value, periods: Sequence[int]) -> Value:
 @gradient("AveragePool")
 def average_pool(node: Node, g: Value) -> Value:
     """A convolution of each channel with ones, divided by the number of elements in each window."""
-    windows, sizes, counts = _checked_windows(node), core.dims(node.x)[2:], core.dims(g)[2:]
+    windows, sizes, counts = _checked_windows(node), core.dims(ranked_input(node))[2:], core.dims(g)[2:]
     for axis, (window, size, count) in enumerate(zip(windows, sizes, counts, strict=True)):
         divisors = op("Max", _tap_counts(g, window, size, count, bool(node.attr("count_include_pad"))), 1)
         g = g / divisors.unsqueeze(list(range(1, len(windows) - axis)))
@@ -93,7 +93,7 @@ def lp_pool(node: Node, g: Value) -> Value:
 
 def _spread_evenly(node: Node, g: Value) -> Value:
     """Each element of `g`, added to every position of its window."""
-    batch, channels, *sizes = core.dims(node.x)
+    batch, channels, *sizes = core.dims(ranked_input(node))
     ones = core.full(g._graph, [1, 1, *node.attr("kernel_shape")], 1, g.dtype)
     planes = g.reshape(batch * channels, 1, *core.dims(g)[2:])
     return shapes.reshape_like(spread(planes, ones, _checked_windows(node), sizes, 1), node.x)
