@@ -78,6 +78,7 @@ class Writer:
         self._names: dict[Value, str] = {}
         self._values, self._node_names = _Namespace(), _Namespace()
         self.nodes: dict[str, Node] = {}
+        self.stored: dict[str, Value] = {}  # by the names of their initializers
 
         needed = self._live.leaves
         leaves = list(dict.fromkeys([*needed, *declared]))
@@ -107,7 +108,7 @@ class Writer:
         self._values.taken.update(taken, outputs)
 
     def _write_initializers(self, leaves: Iterable[Value], frozen: Mapping[str, Array], store: Store) -> None:
-        owners: dict[str, Value] = {}
+        owners = self.stored
         constants: dict[tuple[Any, ...], str] = {}
         # Weights go first, so that no constant takes one's name.
         for leaf in sorted(leaves, key=lambda leaf: leaf._array is not None):

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from attrs import Factory, define, frozen
 
+from builder._runtime.ort_values import from_ort_value, is_narrow, storage_dtype, to_ort_value
 from builder._runtime.session import Session, output_name
-from verify._exports import Array, DType, map_of
+from verify._exports import Array, DType, elem_type, map_of
 
 Fronts = tuple[bool, ...]  # for each swap set, which of its two buffers is the front one
 
@@ -48,16 +49,17 @@ class Buffers:
     def __init__(
         self, session: Session, regions: Sequence[Region], scalars: Mapping[int, Array], others: Sequence[int]
     ) -> None:
-        from onnxruntime import OrtValue
-
         self._session, self._regions, self._others = session, regions, others
         self._device = session.device
         self._allocated: dict[tuple[Region, bool], Any] = {}
         self._swap_sets: dict[int, list[Region]] = {}
         for region in regions:
             self._swap_sets.setdefault(region.swap_set, []).append(region)
-        self._fed, self._read = [value.name for value in session.inputs], set(session.weights)
+        self._fed = [value.name for value in session.inputs if not is_narrow(value.dtype)]
+        self._fed_narrow = [value.name for value in session.inputs if is_narrow(value.dtype)]
+        self._read = {*session.weights, *session.constants}
         self._frozen = dict.fromkeys(self._read.difference(*({*r.reads, *r.back_reads} for r in regions)), np.empty(0))
+        self._bound_values: dict[str, Any] = {}  # a binding does not keep alive the memory that it reads
         self._downloaded: dict[str, Array] = {}
 
         # Swap set 0 is swapped after every run, so each of its two buffers has a binding.
@@ -67,7 +69,7 @@ class Buffers:
             for position in others:  # first, so that they are the first of a binding's results
                 binding.bind_output(output_name(position))
             for position, array in scalars.items():
-                binding.bind_ortvalue_output(output_name(position), OrtValue.ortvalue_from_numpy(array))
+                binding.bind_ortvalue_output(output_name(position), to_ort_value(array))
 
     def run(self, feeds: Mapping[str, Array], fronts: Fronts) -> list[Array]:
         """Writes the back buffers and the scalars, and returns the other outputs."""
@@ -76,17 +78,20 @@ class Buffers:
             self._bind(binding, fronts)
         for name in self._fed:
             binding.bind_cpu_input(name, feeds[name])
+        for name in self._fed_narrow:
+            self._bound_values[name] = to_ort_value(feeds[name])
+            binding.bind_ortvalue_input(name, self._bound_values[name])
         for position in self._others:  # or the last run's result would be written over
             binding.bind_output(output_name(position))
         self._session.run_bound(binding)
         if not self._others:
             return []
         results = binding.get_outputs_as_ortvaluevector()
-        return [results[index].numpy() for index in range(len(self._others))]
+        return [from_ort_value(results[index]) for index in range(len(self._others))]
 
     def download(self, fronts: Fronts) -> dict[str, Array]:
         """Returns the arrays in the front buffers. On the CPU they are views, which later runs overwrite."""
-        flats = {region: self._memory(region, fronts[region.swap_set]).numpy() for region in self._regions}
+        flats = {region: self._front(region, fronts) for region in self._regions}
         self._downloaded = {
             name: span.of(flat) for region, flat in flats.items() for name, span in region.arrays.items()
         }
@@ -95,29 +100,35 @@ class Buffers:
     def views(self, names: Set[str], fronts: Fronts) -> list[Array]:
         """Returns writable views of the regions that hold only `names`. Only the CPU's memory can be viewed."""
         regions = [r for r in self._regions if r.arrays.keys() <= names and self._device[0] == "cpu"]
-        return [self._memory(region, fronts[region.swap_set]).numpy() for region in regions]
+        return [self._front(region, fronts) for region in regions]
 
     def upload(self, current: Callable[[str], Array], fronts: Fronts) -> bool:
         """Uploads the arrays that were replaced since `download`, and returns whether a region changed."""
-        from onnxruntime import OrtValue
-
-        for name in [name for name, array in self._frozen.items() if current(name) is not array]:
-            value = OrtValue.ortvalue_from_numpy(np.require(current(name), requirements=["C", "A"]), *self._device)
-            for binding in self._bindings:
-                binding.bind_ortvalue_input(name, value)
-            self._frozen[name] = current(name)
+        constants = self._session.constants
+        for name in self._frozen:
+            array: Any = constants[name]._array if name in constants else current(name)
+            if array is not self._frozen[name]:
+                self._bind_frozen(name, array)
         stale = [r for r in self._regions if any(current(name) is not self._downloaded.get(name) for name in r.arrays)]
         for region in stale:
             flat = np.concatenate([current(name).ravel() for name in region.arrays])
-            self._memory(region, fronts[region.swap_set]).update_inplace(flat)
+            self._memory(region, fronts[region.swap_set]).update_inplace(flat.view(storage_dtype(region.dtype)))
         return bool(stale)
 
     def unbind_mapped(self) -> None:
         """Unbinds frozen arrays that view a mapped file, so that a save can close it. `upload` binds them again."""
         for name in [name for name, array in self._frozen.items() if map_of(array) is not None]:
-            self._frozen[name] = np.empty(0, self._frozen[name].dtype)
-            for binding in self._bindings:
-                binding.bind_cpu_input(name, self._frozen[name])
+            self._bind_frozen(name, np.empty(0, self._frozen[name].dtype))
+
+    def _bind_frozen(self, name: str, array: Array) -> None:
+        value = self._bound_values[name] = to_ort_value(array, self._device)
+        for binding in self._bindings:
+            binding.bind_ortvalue_input(name, value)
+        self._frozen[name] = array
+
+    def _front(self, region: Region, fronts: Fronts) -> Array:
+        flat: Array = self._memory(region, fronts[region.swap_set]).numpy()
+        return flat.view(region.dtype)
 
     def _memory(self, region: Region, which: bool) -> Any:
         """Returns a buffer. It is allocated at first use, so that the second can reuse the uploaded arrays' memory."""
@@ -125,7 +136,8 @@ class Buffers:
 
         if (region, which) not in self._allocated:
             size = sum(math.prod(span.shape) for span in region.arrays.values())
-            self._allocated[region, which] = OrtValue.ortvalue_from_shape_and_type([size], region.dtype, *self._device)
+            dtype = storage_dtype(region.dtype)
+            self._allocated[region, which] = OrtValue.ortvalue_from_shape_and_type([size], dtype, *self._device)
         return self._allocated[region, which]
 
     def _bind(self, binding: Any, fronts: Fronts) -> None:
@@ -141,4 +153,4 @@ class Buffers:
         self._bound[fronts[0]] = fronts
 
     def _place(self, memory: Any, dtype: DType, span: Span) -> tuple[Any, ...]:
-        return *self._device, dtype, span.shape, memory.data_ptr() + span.start * dtype.itemsize
+        return *self._device, elem_type(dtype), span.shape, memory.data_ptr() + span.start * dtype.itemsize

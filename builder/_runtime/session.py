@@ -15,6 +15,9 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._onnx.convert import write
 from builder._onnx.writer import Writer
+from builder._runtime.constants import bind_constants, expand_weights_late, store_outside
+from builder._runtime.ort_values import from_ort_value, is_narrow, to_ort_value
+from builder._runtime.widening import widen
 from builder._util.errors import ConversionError, FeedError, RunError
 from verify._exports import Array
 
@@ -92,7 +95,10 @@ def output_name(position: int) -> str:
 
 
 class Session:
-    """A session that computes `outputs`. Weights are fed at every run, so it always sees their latest values."""
+    """A session that computes `outputs`. Weights are fed at every run, so it always sees their latest values.
+
+    It feeds its large `constants` itself.
+    """
 
     def __init__(
         self,
@@ -108,10 +114,15 @@ class Session:
         self.inputs = [value for value in written.inputs if value._kind == "input"]
         self.weights = [value.name for value in written.inputs if value._kind != "input"]
         self._nodes = written.nodes
+        self._gives_narrow = any(is_narrow(value.dtype) for value in outputs)
 
         options = session_options(threads)
         if library:
             options.register_custom_ops_library(str(library))
+        self.constants, _in_use = bind_constants(written, options)
+        expand_weights_late(written, self.constants)
+        fed = {value.name: value for value in written.inputs} | self.constants
+        self._narrow = [name for name, value in fed.items() if is_narrow(value.dtype)]
         # A memory pattern saves an allocation for each node, which matters only if all tensors are small.
         results = [y for node in self._nodes.values() for y in node.outputs]
         options.enable_mem_pattern = tuned and all(core.usual_count(y) <= _SMALL for y in results)
@@ -124,8 +135,12 @@ class Session:
             raise explained("load", error, self._nodes) from None
 
     def run(self, arrays: Mapping[str, Array]) -> list[Array]:
+        feeds: dict[str, Any] = {**arrays, **{name: value._array for name, value in self.constants.items()}}
         try:
-            return list(self._session.run(None, arrays))
+            feeds |= {name: to_ort_value(feeds[name]) for name in (feeds if self._gives_narrow else self._narrow)}
+            if self._gives_narrow:
+                return list(map(from_ort_value, self._session.run_with_ort_values(None, feeds)))
+            return list(self._session.run(None, feeds))
         except Exception as error:
             raise explained("run", error, self._nodes) from None
 
@@ -165,6 +180,7 @@ def explained(action: str, error: Exception, nodes: Mapping[str, Node]) -> Excep
 
 def write_for_session(graph: Graph, outputs: Mapping[str, Value]) -> Writer:
     """Writes the model at the opset of our own rules, where they take their best form, or else at the builder's."""
+    graph, outputs = widen(graph, outputs)
     with suppress(ConversionError):
-        return write(graph, outputs, min(max(graph.opset, BASE_OPSET), _NEWEST_LOADABLE), {})
-    return write(graph, outputs, graph.opset, {})
+        return write(graph, outputs, min(max(graph.opset, BASE_OPSET), _NEWEST_LOADABLE), {}, store=store_outside)
+    return write(graph, outputs, graph.opset, {}, store=store_outside)

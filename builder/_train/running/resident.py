@@ -10,6 +10,7 @@ from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._runtime.buffers import Buffers
 from builder._runtime.feeds import Feeds, by_name
+from builder._runtime.ort_values import is_narrow
 from builder._train.data.batches import Batch
 from builder._train.running.runner import Advance, Reload, Runner, to_python
 from builder._train.state import State
@@ -18,7 +19,7 @@ from builder._train.step.compiler import MASKS_SELECT, Level, Load
 from builder._train.step.graph import StepGraph
 from builder._train.step.log import log_slow_path
 from builder._train.step.packing import PackedStep
-from verify._exports import Array
+from verify._exports import Array, elem_type, element_bits
 
 
 def single_process_runner(step: StepGraph, state: State, load: Load) -> Runner:
@@ -32,8 +33,10 @@ def single_process_runner(step: StepGraph, state: State, load: Load) -> Runner:
 def _why_not_resident(step: StepGraph) -> str | None:
     outputs = [step.loss, *step.metrics.values(), *step.after.values()]
     for value in (*(leaf for leaf in Live(outputs).leaves if leaf._array is None), *outputs):
-        if value.dtype.isbuiltin != 1 or value.dtype.kind not in "biuf" or value._type.containers:
-            return f"{value.name!r} is {value._type}, and onnxruntime binds only NumPy's own bools, ints and floats."
+        if not (value.dtype.kind in "biuf" or is_narrow(value.dtype)) or value._type.containers:
+            return f"{value.name!r} is {value._type}, and onnxruntime binds only tensors of bools, ints and floats."
+    if (packed := next((y for y in outputs if element_bits(elem_type(y.dtype)) < 8), None)) is not None:
+        return f"{packed.name!r} is {packed._type}, whose elements have no addresses to bind."
     empty = next((name for name, value in step.before.items() if not value.size), None)
     return None if empty is None else f"{empty!r} is empty, so it has no address to bind."
 

@@ -18,7 +18,7 @@ from builder._util.arguments import check_int
 from builder._util.errors import BuildError
 from builder.optim._optimizers import Optimizer, UpdateRule
 from builder.optim._schedules import Schedule, check_schedule, factor
-from verify._exports import BOOL, FLOAT32, INT64, Array, DType, Type, at_least_float32
+from verify._exports import BOOL, FLOAT32, INT64, Array, DType, Type, at_least_float32, elem_type
 
 Named = dict[str, Value]
 STEP, PENDING = "optim.step", "optim.pending"
@@ -160,7 +160,7 @@ class Update:
             g = core.shaped_like(g, weight)
             g = g if scale is None else g * scale.astype(g.dtype)
             exact, *moments = update(self._master_weight(weight), g, [self.before[name] for name in names])
-            new = exact.astype(weight.dtype)
+            new = _rounded(exact, weight.dtype)
             slots = dict(zip(names, moments, strict=True)) | counted
             if _has_master(weight):
                 slots[slot(weight.name, MASTER)] = exact
@@ -194,6 +194,11 @@ class Update:
 
 def _has_master(weight: Value) -> bool:
     return weight.dtype != at_least_float32(weight.dtype)
+
+
+def _rounded(exact: Value, dtype: DType) -> Value:
+    """By default a Cast to float8 saturates, which would hide an infinite update."""
+    return core.op("Cast", exact, to=elem_type(dtype), saturate=0) if dtype.itemsize == 1 else exact.astype(dtype)
 
 
 def _flag(grad: Cotangent) -> Value:
