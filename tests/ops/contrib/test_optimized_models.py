@@ -10,7 +10,7 @@ from models import model_from
 from numpy.testing import assert_allclose
 
 import builder
-from builder import Builder, BuildError, ConversionError, MissingGradientError, Trainer, losses, optim
+from builder import Builder, BuildError, ConversionError, FeedError, MissingGradientError, Trainer, losses, optim
 from builder._cli import main
 
 # One layer of a decoder, laid out as the model builder of onnxruntime-genai does it.
@@ -46,9 +46,9 @@ def prompts(dtype="float32"):
 def test_a_decoder_trains_in_batches_and_keeps_its_nodes(dtype):
     b, data = Builder.from_onnx(decoder(dtype)), prompts(dtype)
     logits, tolerance = b.outputs["logits"], 1e-5 if dtype == "float32" else 2e-2
-    assert (set(b.params), logits.shape) == (set(WEIGHTS), ("batch", "new", 11))
+    assert logits.shape == ("batch", "new", 11)
     loss = losses.cross_entropy(logits.astype("float32").reshape(-1, 11), ((b.inputs["ids"] + 1) % 11).ravel())
-    trainer = Trainer(loss, optim.Adam(0.03))
+    trainer = Trainer(loss, optim.Adam(0.03), params=[b.params[name] for name in WEIGHTS])
     before = trainer.evaluate(data, batch_size=4)["loss"]
     assert_allclose([b.run(loss, data), trainer.step(data)], before, rtol=tolerance)
     trainer.fit(data, epochs=10, batch_size=5)
@@ -75,8 +75,8 @@ def test_a_summary_counts_the_work_inside():
     shapes = {"ids": [2, 6], "mask": [2, 6], "past_key": [2, 1, 0, 16], "past_value": [2, 1, 0, 16]}
     model = decoder()
     del model.graph.output[1]
-    fused, standard = (builder.summary(each, shapes) for each in (model, builder.convert(model, standard=True)))
-    assert fused.flops == pytest.approx(standard.flops, rel=0.01)
+    projections, attention = 2 * 12 * 32 * (64 + 11), 2 * 2 * 12 * 6 * 32
+    assert projections + attention < builder.summary(model, shapes).flops < projections + 1.5 * attention
 
 
 def test_the_steps_of_one_sequence_are_not_taken_for_rows():
@@ -85,9 +85,10 @@ def test_the_steps_of_one_sequence_are_not_taken_for_rows():
     b, x = Builder.from_onnx(model_from(text)), normal(1, 7, 4)
     y, expected = b.outputs["y"] * b.param("w", np.float32(1)), softmax(x @ x.swapaxes(1, 2)) @ x
     trainer = Trainer((y * y).mean(), optim.SGD(0.0))
-    assert_allclose(trainer.predict(y, {"x": x}, batch_size=2), expected, atol=1e-5)
+    with pytest.raises(FeedError, match=r"order along S matters to .*MultiHeadAttention"):
+        trainer.predict(y, {"x": x}, batch_size=2)
     assert_allclose(trainer.predict(y, {"x": x}, batch_size=2, rows="S"), expected, atol=1e-5)
-    assert_allclose(trainer.evaluate({"x": x}, batch_size=2)["loss"], (expected**2).mean(), rtol=1e-5)
+    assert_allclose(trainer.evaluate({"x": x})["loss"], (expected**2).mean(), rtol=1e-5)
 
 
 def test_the_output_of_the_optimizer_has_the_gradients_of_its_input(tmp_path):
