@@ -9,8 +9,10 @@ from builder._cpu.lowering import lower
 from builder._ir.array import core
 from builder._ir.array.random import draw_key
 from builder._ir.graph import Graph
+from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._ops import traits
 from builder._train.step.log import log_slow_path
 from builder._train.step.selection import Params, Selection, assignments, select_params, warn
 from builder._train.step.update import Update, UpdateConfig
@@ -57,7 +59,7 @@ class StepGraph:
 
         with self.graph.marking("backward"):
             self.seed = core.full_like(self.loss, 1)
-        self.has_custom_gradients = any(node.custom_gradient for node in copy.live.nodes)
+        self.has_custom_gradients = any(map(_computes_own_gradient, copy.live.nodes))
         self.grads = grads = backward(self.graph, [(self.loss, self.seed)], [copy[weight] for weight in groups])
         _check_reached(chosen, {weight.name for weight in grads})
         self.trained = {copy[weight]: group for weight, group in groups.items() if copy[weight] in grads}
@@ -79,6 +81,14 @@ class StepGraph:
     def initial(self) -> dict[str, Array]:
         """Returns the first values of the optimizer's arrays."""
         return self.update.initial(self._source.weights.arrays) | self._first_key
+
+
+def _computes_own_gradient(node: Node) -> bool:
+    """Whether the node has a custom gradient that does more than move the elements of its cotangent."""
+    rule = node.custom_gradient
+    return rule is not None and any(
+        each.op not in traits.DATA_MOVEMENT for each in Live(rule.outputs, within=rule).nodes
+    )
 
 
 def check_names(graph: Graph) -> None:
