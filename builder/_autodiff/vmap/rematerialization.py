@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from builder._autodiff.custom import custom_gradient
 from builder._autodiff.flow import sources
 from builder._autodiff.vmap.rows import Subset
+from builder._ir.array.core import widened
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
@@ -104,4 +105,6 @@ def rematerialize(batcher: Batcher, branch: Frame, subset: Subset) -> None:
         batcher.map_node(node, again)
     for x in read:
         if x._node and nodes[x._node]:
-            subset.put(x, custom_gradient(batcher.graph, subset[x], [again[x]], lambda g: g), mapped=True)
+            # The rule of a 16-bit float would round its float32 cotangent.
+            wide = custom_gradient(batcher.graph, widened(subset[x]), [widened(again[x])], lambda g: g)
+            subset.put(x, wide.astype(x.dtype), mapped=True)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from builder._autodiff.custom import custom_gradient
 from builder._ir.array import core
 from builder._ir.graph import Graph
 from builder._ir.value import Value
 from builder._ops.batching.registry import repeated
+from verify._exports import is_float
 
 
 class NeedsLoop(Exception):
@@ -50,15 +52,35 @@ class Selection:
 
     def take(self, whole: Value) -> Value:
         """These rows of `whole`."""
-        return self._parts[whole] if whole in self._parts else core.op("Gather", whole, self.indices)
+        if whole in self._parts:
+            return self._parts[whole]
+        return _with_gradient(self._gather(whole), [whole], lambda g: [self._scatter(core.full_like(whole, 0), g)])
 
     def put(self, whole: Value, part: Value) -> Value:
         """`whole`, with `part` in place of these rows."""
-        return core.op("ScatterND", whole, self.indices.unsqueeze(1), part)
+
+        def gradients(g: Value) -> list[Value]:
+            return [self._scatter(g, core.full_like(part, 0)), self._gather(g)]
+
+        return _with_gradient(self._scatter(whole, part), [whole, part], gradients)
 
     def record(self, whole: Value, part: Value) -> None:
         """Notes that these rows of `whole` are `part`, so that a backward pass needs no copy of its intermediates."""
         self._parts[whole] = part
+
+    def _gather(self, whole: Value) -> Value:
+        return core.op("Gather", whole, self.indices)
+
+    def _scatter(self, whole: Value, part: Value) -> Value:
+        return core.op("ScatterND", whole, self.indices.unsqueeze(1), part)
+
+
+def _with_gradient(y: Value, xs: Sequence[Value], rule: Callable[[Value], Sequence[Value]]) -> Value:
+    """No row repeats, so `rule` copies whole rows where the op's own gradient would add element by element.
+
+    A 16-bit float keeps the op's gradient, which is computed in float32.
+    """
+    return custom_gradient(y._graph, y, xs, rule) if is_float(y.dtype) and y.dtype.itemsize >= 4 else y
 
 
 class Subset(Rows):

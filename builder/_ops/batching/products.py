@@ -5,12 +5,17 @@ import string
 from builder._ir.array.core import op
 from builder._ir.value import Value
 from builder._ops.batching.registry import Call, Results, batching
+from verify._exports import is_float
 
 
 @batching("MatMul")
 def _matmul(call: Call) -> Results:
     a, b, left, right = call[0], call[1], call.rank(0), call.rank(1)
     if call.maps_only(0) and right <= 2:
+        made = None if b is call.node.inputs[1] else b._node  # a value from outside the function must stay read
+        if left == 1 and right == 2 and made and made.op == "Transpose" and is_float(a.dtype):
+            # As a linear layer does on a batch, so that neither the weight nor its gradient is transposed.
+            return op("Gemm", a, made.x, transB=int(list(made.attr("perm") or [1, 0]) == [1, 0]))
         return a @ b
     if call.maps_only(1) and right == 1 and left <= 2:
         return b @ a.T
