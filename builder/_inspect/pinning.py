@@ -10,6 +10,7 @@ from builder._ir.declared import InputShapes, pinned_types, substituted
 from builder._ir.loops import trip_count
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
+from builder._ops.contrib.expansion import expansion
 from builder._runtime.feeds import by_name
 from verify import VerifyError
 from verify._exports import (
@@ -67,6 +68,8 @@ class _Pinning:
                 y._type = self.resolved(_refined(y._type, type_))
 
     def _of_op(self, node: Node) -> Sequence[Type]:
+        if node.foreign and (expanded := expansion(node)):
+            return [new._type if y.name else y._type for y, new in zip(node.outputs, expanded[0], strict=True)]
         if node.foreign or (node.op == "Identity" and node.x._node and node.x._node.branches):
             return [y._type for y in node.outputs]  # the view of a slot has the sizes of its own branch
         if node.op == "NonZero" and node.x._type.numbers and node.x.ndim == 1:  # as where a gradient finds a broadcast

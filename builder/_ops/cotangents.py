@@ -77,7 +77,7 @@ def add(a: Value, b: Value) -> Value:
 
 
 def _is_narrow(dtype: DType) -> bool:
-    return dtype.itemsize <= 2 and is_float(dtype)
+    return 0 < dtype.itemsize <= 2 and is_float(dtype)
 
 
 def _map(function: Callable[..., Value], dtype: DType, first: Value, *others: Value) -> Value:
