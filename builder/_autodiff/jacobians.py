@@ -1,6 +1,7 @@
 """Directional derivatives, Jacobians and Hessians. All are built from the backward pass, so they need no rules."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from attrs import evolve
@@ -10,6 +11,7 @@ from builder._ir.array import core, shapes
 from builder._ir.graph import Graph
 from builder._ir.literals import lift
 from builder._ir.value import Value
+from builder._ir.walk import Live
 from builder._util.errors import BuildError, MissingGradientError
 from verify._exports import shapes_differ
 
@@ -69,15 +71,17 @@ def _jacobian(graph: Graph, y: Value, x: Value) -> Value:
     start = graph.assignments.stored[x] if x._kind == "state" else graph.read(x)
     sizes = [*core.dims(y), *core.dims(start)]
     with graph.marking("backward"):
-        if core.usual_count(start) * _FORWARD_COST < core.usual_count(y):
-            try:
-                with graph.journal:
-                    push = _pushforward(graph, y, [x])
-                    columns = _on_basis(lambda tangent: push([tangent]), start)
-                    return shapes.move_axis(columns, 0, -1).astype(x.dtype).reshape(sizes)
-            except (MissingGradientError, BuildError):
-                pass  # a gradient rule has no gradient of its own, or y is a constant gradient
+        if core.usual_count(start) * _FORWARD_COST < core.usual_count(y) and not _has_custom_gradients(y, start):
+            with suppress(MissingGradientError), graph.journal:  # a gradient may have no gradient of its own
+                push = _pushforward(graph, y, [x])
+                columns = _on_basis(lambda tangent: push([tangent]), start)
+                return shapes.move_axis(columns, 0, -1).astype(x.dtype).reshape(sizes)
         return _on_basis(lambda cotangent: gradients(graph, [(y, cotangent)], [start])[0], y).reshape(sizes)
+
+
+def _has_custom_gradients(y: Value, x: Value) -> bool:
+    """A user's rule need not be linear in the cotangent, as one that clips it is not. Only the rows then follow it."""
+    return any(node.custom_gradient for node in Live([y], since=x._serial).nodes)
 
 
 def _on_basis(function: Linear, like: Value) -> Value:

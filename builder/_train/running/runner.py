@@ -100,6 +100,9 @@ class Runner:
         after = dict(zip(step.after, outputs[start + len(metrics) :], strict=True))
         if not math.isfinite(loss + sum(checks)) and (fault := self._fault(loss, checks, after)):
             problem, value = fault
+            # The search for the cause needs a step's memory, so the session and its results give theirs back first.
+            del outputs[:], after
+            vars(self).pop("_plain", None)
             cause = "Scale the loss down." if value is None else explain(value) or _UNEXPLAINED
             raise NonFiniteError(f"{problem}, so this step was not applied. {cause}")
         if after[STEP] % subnormals.PERIOD == 0:
