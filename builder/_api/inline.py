@@ -7,7 +7,6 @@ from functools import cached_property
 
 from builder._api.base import BuilderBase
 from builder._ir.value import Operand, Value
-from builder._models.inline import Sources, inline
 from builder._util.collector import collector_paused
 from builder._util.journal import check_name
 from verify._exports import ModelOrPath
@@ -51,11 +50,13 @@ class Inlining(BuilderBase):
             >>> b.run(twice).tolist(), list(b.params)
             ([4.0, 9.0], ['scale.w'])
         """
+        from builder._models.inline import inline  # it loads the layers and hashlib
+
         graph, chosen = self._graph, [params] if isinstance(params, str) else list(params)
         stem = graph.prefix if prefix is None else f"{graph.prefix}{check_name(prefix)}."
         with collector_paused():
             return inline(graph, model_or_path, inputs, stem, chosen, self._inlined)
 
     @cached_property
-    def _inlined(self) -> Sources:
+    def _inlined(self) -> dict[str, bytes]:
         return {}

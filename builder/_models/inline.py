@@ -23,16 +23,22 @@ from builder._passes.driver import run_pass
 from builder._passes.fold import inline_call
 from builder._util.errors import BuildError
 from builder._util.origin import Origin
-from verify._exports import ModelOrPath, Size, Type, read_model, shapes_differ, suggestion
-
-# For each inlined weight, a digest of its first elements and of the model that it came from.
-Sources = dict[str, bytes]
+from builder.nn._tree import keep_inline, open_calls
+from verify._exports import ModelOrPath, Size, Type, read_model, shapes_differ, suggestion, unknowns
 
 
 def inline(
-    graph: Graph, model: ModelOrPath, inputs: Mapping[str, Any], prefix: str, chosen: Sequence[str], sources: Sources
+    graph: Graph,
+    model: ModelOrPath,
+    inputs: Mapping[str, Any],
+    prefix: str,
+    chosen: Sequence[str],
+    sources: dict[str, bytes],
 ) -> dict[str, Value]:
-    """Adds the model's nodes to the open frame. `prefix` is empty or ends in a dot."""
+    """Adds the model's nodes to the open frame. `prefix` is empty or ends in a dot.
+
+    `sources` has for each inlined weight a digest of its first elements, and of the model that it came from.
+    """
     if not isinstance(inputs, Mapping):
         raise BuildError(f'{graph.origin()}: give a dict of the model\'s inputs to values, such as {{"x": x}}.')
     arguments: dict[str, Value] = {}
@@ -45,6 +51,7 @@ def inline(
         # Inference starts from the caller's types, so no size symbol of the model's gets into the graph.
         imported, _ = import_model(model, chosen=chosen, tuning=True, retype=bind)
         weights = _declare_weights(graph, imported, prefix, _digest(model), sources)
+        _list_in_module(graph, weights.values())
         # Calls are expanded, since two models may have different functions of one name.
         flat = run_pass(imported, imported.metadata.outputs.values(), [inline_call], custom_gradients=True)
         hooks = _Relocate(imported, prefix, arguments | weights, graph.origin())
@@ -85,7 +92,9 @@ def _with_fixed_sizes(value: Value, name: str, declared: Type) -> Value:
     """Checks at run time the sizes that only the model fixes. Its nodes may have them built in, as in a Reshape."""
     graph, wanted = value._graph, declared.shape or ()
     if value._type.shape is None:
-        value = value.reshape([value.length(axis) for axis in range(len(wanted))])
+        wrong = core.op("Size", core.op("Shape", value)) != len(wanted)
+        checked = runtime_assert(wrong, f"The inlined model's input {name!r} is {declared}. Give it that rank.", value)
+        value = graph.assume(checked, Type(value.dtype, unknowns(len(wanted))))
     sizes = list(value._type.shape or ())
     for axis, size in enumerate(wanted):
         if isinstance(size, int) and sizes[axis] != size:
@@ -104,7 +113,9 @@ def _digest(model: ModelOrPath) -> bytes:
     return digest.digest()
 
 
-def _declare_weights(graph: Graph, imported: Graph, prefix: str, digest: bytes, sources: Sources) -> dict[str, Value]:
+def _declare_weights(
+    graph: Graph, imported: Graph, prefix: str, digest: bytes, sources: dict[str, bytes]
+) -> dict[str, Value]:
     """Declares the model's params and states, or finds those of an earlier call. Returns them by the model's names."""
     weights = {}
     for own, value in (imported.params | imported.states).items():
@@ -125,6 +136,16 @@ def _declare_weights(graph: Graph, imported: Graph, prefix: str, digest: bytes, 
     for layer, module in imported.metadata.modules.items():
         graph.journal.put(graph.metadata.modules, prefix + layer, prefix + module)
     return weights
+
+
+def _list_in_module(graph: Graph, weights: Iterable[Value]) -> None:
+    """Makes the weights those of the module whose method is running, so that its `parameters()` has them."""
+    calls = open_calls.get()
+    if calls and calls[-1].graph is graph:
+        record = calls[-1].module._record
+        for value in weights:
+            keep_inline(calls[-1].module)
+            graph.journal.put(record.weights, value.name.removeprefix(record.prefix), value)
 
 
 class _Relocate(CopyHooks):

@@ -136,3 +136,9 @@ def test_one_for_each_row(b):
     assert_allclose(jacobians, [[[1.5, 0], [2, 0.25]], [[3, 0], [0, 12]]])
     assert_allclose(tangents, jacobians[:, :, 0])
     assert_allclose(hessians, [[[0, 0.25], [0.25, -1 / 32]], [[0, 0], [0, -12]]])
+
+
+def test_a_jacobian_has_the_rows_of_a_custom_gradient(b):
+    x = b.input("x", "float32", [])
+    clipped = b.custom_gradient(x, [x], lambda g: [g.clip(-2, 2)])
+    assert b.run(b.jacobian(clipped * np.arange(6, dtype="float32"), x), {x: 1}).tolist() == [0, 1, 2, 2, 2, 2]

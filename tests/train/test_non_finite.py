@@ -176,3 +176,17 @@ def test_the_replay_draws_the_same_numbers_as_the_step(b):
 def test_under_vmap(b, h):
     y = b.vmap(lambda row: choose(b, row > 0, lambda: row.sqrt(), lambda: (-row).log()))(h)
     assert f"Log at {here(-1)} made an infinity" in failure(y.sum(), {"x": [1, -1, 0]})
+
+
+def test_a_label_of_a_masked_class(b, h):
+    logits = b.where(h > 0, h, -np.inf)[None]
+    assert f"constant at {here(-1)}" in failure(losses.cross_entropy(logits, b.constant([0])), {"x": [-1, 1]})
+
+
+def test_bfloat16(h):
+    assert f"Log at {here()}" in failure(h.astype("bfloat16").log().astype("float32").sum(), {"x": [1, -1]})
+
+
+def test_an_op_that_is_undefined_is_no_overflow(b, h):
+    (y,) = b.custom_op("com.microsoft", "Inverse", [np.zeros((2, 2), "float32")], outputs=[("float32", [2, 2])])
+    assert "check that the op is defined" in failure((h * y).sum(), {"x": [1]})

@@ -170,3 +170,22 @@ def test_vmap_gives_a_batch_axis_to_a_model_for_one_row(b):
     y = b.vmap(lambda row: b.inline(model, {"x": row[None]})["y"][0])(x)
     assert_allclose(b.run(y, {x: X}), [run_model(model, {"x": row[None]})["y"][0] for row in X], atol=1e-6)
     assert "Loop" not in op_types(b.to_onnx({"y": y}))
+
+
+def test_an_unknown_rank_is_checked(b):
+    x = b.input("x", "float32", None)
+    y = b.inline(scale(2, 3), {"x": x})["y"]
+    assert b.run(y, {x: [[1, 1]]}).tolist() == [[2, 3]]
+    with pytest.raises(FeedError, match="that rank"):
+        b.run(y, {x: [[[1], [1]]]})
+
+
+def test_a_module_owns_what_it_inlines(b):
+    class Backbone(nn.Module):
+        def forward(self, x):
+            return x.builder.inline(scale(2, 3), {"x": x})["y"]
+
+    net = nn.Sequential(Backbone(), Backbone())
+    net(net(b.input("x", "float32", ["N", 2])))
+    assert [name for name, _ in net.named_parameters()] == ["0.w", "1.w"]
+    assert len(b.params) == 2

@@ -17,8 +17,9 @@ from attrs import frozen
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops import traits
-from verify._exports import Array, is_float
+from verify._exports import Array, at_least_float32, is_float
 
+_FINITE, _INFINITE, _NAN = range(3)
 Run = Callable[[Sequence[Any]], Sequence[Any]]  # from the arrays of a node's operands to those of its outputs
 
 
@@ -32,6 +33,7 @@ class Cause:
     infinity: Cause | None = None  # what the node made its NaNs from, unless that was finite numbers
     operands: tuple[float, ...] = ()  # of an elementwise node, at the first element that it spoilt
     had_empty_input: bool = False
+    largest: float = 0  # of the numbers that the node read
     iteration: int | None = None  # of the innermost loop
 
 
@@ -118,11 +120,15 @@ class Tracer:
                 numbers = tuple(float(np.broadcast_to(array, mask.shape)[first]) for array in arrays)
             order = infinity.order if infinity else len(self._known)
             is_empty = any(array.size == 0 for array in arrays[:1])
-            self._known[key] = Cause(node, is_nan, order, infinity, numbers, is_empty, iteration)
+            top = max((largest(array) for array in arrays if is_float(array.dtype)), default=0)
+            self._known[key] = Cause(node, is_nan, order, infinity, numbers, is_empty, top, iteration)
         return self._known[key]
 
 
-_FINITE, _INFINITE, _NAN = range(3)
+def largest(array: Array) -> float:
+    """The largest magnitude among the finite elements."""
+    wide = array.astype(at_least_float32(array.dtype), copy=False)
+    return float(np.abs(wide).max(initial=0, where=np.isfinite(wide)))
 
 
 def _kinds(data: Any) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._runtime.non_finite.causes import Cause
+from builder._runtime.non_finite.causes import Cause, largest
 from builder._runtime.non_finite.replay import Replay
 from builder._util.errors import ConversionError, FeedError, RunError
 from verify._exports import Array, is_float
@@ -27,8 +27,9 @@ _DOMAINS = {
 _STEEP = ("Sqrt", "Pow", "Log", "Log1p", "Acos", "Asin", "Acosh", "Atanh", "ReduceL2")
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Attention", "SoftmaxCrossEntropyLoss")
 _MASKS = "If it is a mask, leave each row an element that is not masked, or mask with a finite number such as -1e4."
+_MASKS_READ = "If it is a mask, keep the masked elements and classes out of the loss, or use a number such as -1e4."
 _HIDDEN = "The gradient reads even an element that the loss discards, as by b.where, so guard the op's input."
-_UNUSUAL_FEED = 1e3
+_LARGE = 1e3
 
 
 def explain(target: Value, array_of: ArrayOf, is_first_step: bool, is_loss: bool) -> str | None:
@@ -37,7 +38,7 @@ def explain(target: Value, array_of: ArrayOf, is_first_step: bool, is_loss: bool
         with np.errstate(all="ignore"):
             causes = Replay(target, array_of).run().causes
     except (ConversionError, FeedError, RunError, MemoryError):
-        return None  # as for a dtype that onnxruntime cannot hand to NumPy
+        return None  # the step's own error matters more
     if not causes:
         return None
     cause = causes[0]
@@ -55,11 +56,12 @@ def explain(target: Value, array_of: ArrayOf, is_first_step: bool, is_loss: bool
 
 def _held(leaf: Value, kind: str, turned: Cause | None) -> str:
     """The report for a feed, a weight or a constant that was not finite before the step."""
+    masks_row = turned is not None and _op(turned) in _SOFTMAXES
     if leaf._kind == "constant":
-        holder, advice = f"a constant at {leaf._origin}", "Make it finite." if kind == "a NaN" else _MASKS
+        holder = f"a constant at {leaf._origin}"
+        advice = "Make it finite." if kind == "a NaN" else _MASKS if masks_row else _MASKS_READ
     elif leaf._kind == "input":
-        holder, advice = f"the feed {leaf.name!r}", "Fill or drop those elements."
-        advice += f" {_MASKS}" if turned and _op(turned) in _SOFTMAXES else ""
+        holder, advice = f"the feed {leaf.name!r}", "Fill or drop those elements." + f" {_MASKS}" * masks_row
     else:
         holder = f"the {'weight' if leaf._kind == 'param' else 'state'} {leaf.name!r}"
         advice = "Give it finite numbers, with b.set_weights or from a checkpoint."
@@ -117,23 +119,21 @@ def _advice(cause: Cause, node: Node) -> str | None:
         return "A fractional or negative power needs a base above 0. Keep it so, as with .abs() or .clip."
     if divides_by_zero:
         return f"{_KEEP_NONZERO} A mean over no elements divides by 0 too."
+    if cause.largest < _LARGE and (cause.is_nan or node.foreign):
+        return "Its inputs are finite and small, so check that the op is defined for them."
     return None
 
 
 def _overflow_advice(node: Node, target: Value, array_of: ArrayOf, is_first_step: bool) -> str:
     leaves = [x for x in Live([target]).leaves if x._kind in ("input", "param") and is_float(x.dtype)]
-    sizes = {x: _largest(array_of(x.name)) for x in leaves if not x._type.containers}
-    largest = max(sizes, key=sizes.__getitem__, default=None)
+    sizes = {x: largest(array_of(x.name)) for x in leaves if not x._type.containers}
+    top = max(sizes, key=sizes.__getitem__, default=None)
     hints = ["Subtract the largest input first, or use logsumexp, softmax or softplus."] * (node.op == "Exp")
     hints += ["float16 ends at 65,504, so compute this part in float32."] * (node.y.dtype == np.float16)
-    if largest is not None and largest._kind == "input" and sizes[largest] > _UNUSUAL_FEED:
-        hints.append(f"The feed {largest.name!r} reaches {sizes[largest]:.4g}: scale it, or drop its outliers.")
+    if top is not None and top._kind == "input" and sizes[top] > _LARGE:
+        hints.append(f"The feed {top.name!r} reaches {sizes[top]:.4g}: scale it, or drop its outliers.")
     elif is_first_step:
         hints.append("No weight has been updated yet, so check the scale of the inputs and of the initial weights.")
     else:
         hints.append("If the loss has been growing, lower the learning rate, or set clip_norm.")
     return " ".join(hints)
-
-
-def _largest(array: Array) -> float:
-    return float(np.abs(array).max(initial=0, where=np.isfinite(array)))
