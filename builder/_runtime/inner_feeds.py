@@ -21,7 +21,8 @@ def split_feeds(graph: Graph, feeds: Feeds) -> tuple[Feeds, dict[str, Array], di
     """Sorts feeds into those for inputs, arrays for weights and states by name, and feeds for computed values."""
     keys = feeds if isinstance(feeds, Mapping) else ()
     others = {key: feeds[key] for key in keys if isinstance(key, Value) and key._kind != "input"}
-    weights, inner = {}, {}
+    weights: dict[str, Array] = {}
+    inner = {}
     for value, data in others.items():
         graph.check_own(value)
         if value._kind in ("param", "state"):

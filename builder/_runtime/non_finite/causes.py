@@ -48,7 +48,8 @@ class Traced:
     def mask(self, cause: Cause) -> Array:
         if cause not in self.causes:
             return np.zeros((), bool)
-        return ~np.isfinite(self.data) if self.labels is None else self.labels == self.causes.index(cause) + 1
+        position = self.causes.index(cause) + 1
+        return np.asarray(~np.isfinite(self.data) if self.labels is None else self.labels == position)
 
     def row(self, index: int) -> Traced:
         row = Traced(self.data[index, ...], self.causes, None if self.labels is None else self.labels[index, ...])

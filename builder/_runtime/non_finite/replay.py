@@ -129,7 +129,7 @@ def _expiring(live: Live, target: Value) -> dict[Node, list[Value]]:
 class _Kernel(Session):
     """A session for one node. It has no arena, which would outlive it in each result."""
 
-    def _open(self, written: Any, options: Any, *others: Any) -> None:  # type: ignore[override]
+    def _open(self, written: Any, options: Any, *others: Any) -> None:
         options.enable_cpu_mem_arena = False
         super()._open(written, options, *others)
 
