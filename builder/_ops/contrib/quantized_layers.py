@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from builder._ir.array.core import op
 from builder._ir.value import Value
 from builder._ops.common import ranked
+from builder._ops.contrib.attention import attention
+from builder._ops.contrib.normalizations import embed_layer_normalization
 from builder._ops.contrib.registry import contrib
-from builder._ops.families.quantization import centered_matrix, quantized
+from builder._ops.families.quantization import centered_matrix, dequantized, quantized
+from builder._ops.versions import Unsupported
 from verify._exports import FLOAT32
 
 
@@ -54,6 +57,50 @@ def qgemm(
     product = op("MatMulInteger", a.T if transA else a, b.T if transB else b, a_zero, b_zero)
     y = (product if c is None else product + c).astype(FLOAT32) * (a_scale * b_scale * alpha)
     return y if scale is None else quantized(y, scale, zero, a.dtype)
+
+
+@contrib("QAttention", typed_by=2, keep_kernel=True)
+def qattention(
+    x: Value,
+    weight: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+) -> Sequence[Value | None]:
+    return attention(
+        *(dequantized(x, x_scale, x_zero), dequantized(weight, weight_scale, weight_zero), bias, mask, past),
+        num_heads=num_heads,
+        unidirectional=unidirectional,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        do_rotary=do_rotary,
+        past_present_share_buffer=past_present_share_buffer,
+    )
+
+
+@contrib("QEmbedLayerNormalization", typed_by=8, keep_kernel=True)
+def qembed_layer_normalization(
+    ids: Value, segment_ids: Value | None, *rest: Value, epsilon: float = 1e-12
+) -> Sequence[Value]:
+    """`rest` has five tensors, the mask, their five scales, and their five zero points."""
+    triples = zip(rest[:5], rest[6:11], rest[11:], strict=False)
+    floats = [None if x is None else dequantized(x, scale, zero) for x, scale, zero in triples]
+    match floats:
+        case [Value() as words, Value() as positions, segments, Value() as gain, Value() as shift]:
+            layer = words, positions, segments, gain, shift
+            return embed_layer_normalization(ids, segment_ids, *layer, rest[5], epsilon=epsilon)[:2]
+    raise Unsupported("One of its tensors, scales or zero points is missing.")
 
 
 @contrib("DynamicQuantizeLSTM", typed_by=0, keep_kernel=True)
