@@ -25,7 +25,7 @@ class Workarounds:
     def apply(self, node: Node, copy: Copy) -> Rewritten:
         """Returns the results of the first workaround that replaces `node`, which is a new node of `copy`."""
         for workaround in WORKAROUNDS.get(node.op, ()):
-            if workaround in self._applying or node.foreign or copy.graph.opset < OLDEST_LOADABLE:
+            if workaround in self._applying or node.inline or copy.graph.opset < OLDEST_LOADABLE:
                 continue
             if self._exporting and not self._suits_export(workaround, copy):
                 continue

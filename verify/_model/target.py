@@ -38,7 +38,8 @@ def check_domain(scope: Scope, path: str, node: NodeProto, *, local: bool) -> No
     if target is not None and not (local and target >= _FUNCTIONS_SINCE):
         source = "a local function of" if local else "from"
         problem = f"{op} is {source} the domain {domain_of(node)!r}, which opset {target} does not have."
-        scope.report(path, "target.domain", problem, "Inline the function." if local else "Write it in standard ops.")
+        fix = "Inline the function." if local else "Write it in standard ops, as `onnxwright convert --standard` can."
+        scope.report(path, "target.domain", problem, fix)
 
 
 def check_at_target(scope: Scope, node: StandardNode, outputs: Sequence[Type | None]) -> None:

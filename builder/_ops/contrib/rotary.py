@@ -1,6 +1,6 @@
 """onnxruntime's RotaryEmbedding, which differs from the standard op in its inputs and its defaults."""
 
-from builder._ir.array import core
+from builder._ir.array import core, shapes
 from builder._ir.value import Value
 from builder._ops.common import ranked, size_value
 from builder._ops.contrib.registry import contrib
@@ -39,7 +39,7 @@ def rotary_embedding(
     if is_packed_batching:
         raise Unsupported("Packed batches are not supported.")
     if rotary_embedding_dim:  # the caches may be as wide as the whole head needs
-        cos, sin = (ranked(cache, 2)[:, : rotary_embedding_dim // 2] for cache in (cos, sin))
+        cos, sin = (shapes.crop(ranked(cache, 2), [1], [0], [rotary_embedding_dim // 2]) for cache in (cos, sin))
     batch, *_, length, hidden = core.dims(x)
     if positions.ndim < 2:  # the position of the first token
         counted = core.arange(x._graph, length) + size_value(x, positions)

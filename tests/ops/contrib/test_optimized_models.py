@@ -162,6 +162,28 @@ def test_what_a_decomposition_does_not_name_is_never_ignored(node, reason):
         builder.convert(model, standard=True)
 
 
+def test_blocks_of_channels_are_refused_with_the_level_to_use():
+    model = model_from("g (float[1,8,2,2] x) => (float[1,8,2,2] y) { h = com.microsoft.nchwc.Conv(x, x) y = Neg(h) }")
+    model.opset_import.add(domain="com.microsoft.nchwc", version=1)
+    with pytest.raises(MissingGradientError, match="ORT_ENABLE_EXTENDED"):
+        builder.vjp(model, "x", "y")
+
+
+def test_an_empty_batch_does_not_end_the_process():
+    b = Builder.from_onnx(decoder())
+    with pytest.raises(FeedError, match="empty batch"):
+        b.run(b.outputs["logits"], {name: array[:0] for name, array in prompts().items()})
+
+
+def test_a_past_counts_without_outputs_for_the_present():
+    text = """g (float[1,1,4] x, float[1,1,2,4] past) => (float[1,1,4] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads = 1, scale = 1.0>(x, x, x, , , , past, past) }"""
+    b, feeds = Builder.from_onnx(model_from(text)), {"x": normal(1, 1, 4), "past": normal(1, 1, 2, 4)}
+    keys = np.concatenate([feeds["past"][0], feeds["x"]], 1)
+    for found in (b.run(b.outputs["y"], feeds), run_model(b.to_onnx(b.outputs), feeds)["y"]):
+        assert_allclose(found, softmax(feeds["x"] @ keys.swapaxes(1, 2)) @ keys, atol=1e-6)
+
+
 def test_the_command(tmp_path):
     source, result = str(tmp_path / "in.onnx"), str(tmp_path / "out.onnx")
     onnx.save(decoder(), source)
