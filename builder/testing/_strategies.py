@@ -15,6 +15,11 @@ _MAX_CONDITIONALS = 6
 
 @st.composite
 def graphs(draw: st.DrawFn, opset: int, dtype: str, max_depth: int) -> GraphCase:
+    return build(draw(programs(max_depth)), opset, dtype, symbolic=draw(st.booleans()))
+
+
+@st.composite
+def programs(draw: st.DrawFn, max_depth: int) -> list[Statement]:
     conditionals_left = _MAX_CONDITIONALS + max_depth  # or the size would grow exponentially with the depth
 
     def choice(depth: int) -> IfStatement:
@@ -29,5 +34,4 @@ def graphs(draw: st.DrawFn, opset: int, dtype: str, max_depth: int) -> GraphCase
         nests = draw(st.lists(st.sampled_from([False, False, True]), max_size=2))
         return [choice(depth) if nested and depth and conditionals_left > 0 else draw(_COMPUTES) for nested in nests]
 
-    program = [*statements(0), choice(max_depth), *statements(max_depth)]
-    return build(program, opset, dtype, symbolic=draw(st.booleans()))
+    return [*statements(0), choice(max_depth), *statements(max_depth)]

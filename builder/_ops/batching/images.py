@@ -1,4 +1,4 @@
-"""Ops that have a batch axis of their own, such as convolutions, pools and recurrent ops. The rows join that axis."""
+"""Ops that have a batch axis of their own, such as pools and recurrent ops. The rows join that axis."""
 
 import math
 from collections.abc import Sequence
@@ -12,21 +12,20 @@ from builder._ir.value import Value
 from builder._ops import traits
 from builder._ops.batching.registry import Call, Results, batching
 from builder._ops.common import positions_along
-from builder._ops.families.conv import padding
 from builder._ops.versions import Unsupported
 from verify._exports import INT64, read_windows
 
 
 @batching("AveragePool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "LpPool")
-@batching("Col2Im", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "STFT")
+@batching("Col2Im", "DepthToSpace", "SpaceToDepth", "STFT")
 @batching("GroupNormalization", "InstanceNormalization", "LRN")
-def _merge_batches(call: Call) -> Results:
+def merge_batches(call: Call) -> Results:
     return call.unmerged(call.emit(call.merged(0), *call.inputs[1:])[0]) if call.maps_only(0) else None
 
 
 @batching("BatchNormalization")
 def _batch_normalization(call: Call) -> Results:
-    return None if call.node.attr("training_mode") or call.rank() < 2 else _merge_batches(call)
+    return None if call.node.attr("training_mode") or call.rank() < 2 else merge_batches(call)
 
 
 @batching("GridSample")
@@ -65,7 +64,7 @@ def _resize(call: Call) -> Results:
         known = call[2 if sizes is None else 3]._type.contents
         wanted = known[axes.index(0)] if known and 0 in axes else None
         if 0 not in axes or (sizes is None and wanted == 1):
-            return _merge_batches(call)
+            return merge_batches(call)
         if (
             sizes is not None
             and wanted == size_of(call.dims()[0])
@@ -74,40 +73,6 @@ def _resize(call: Call) -> Results:
             sizes = sizes * lift(sizes._graph, [call.count if axis == 0 else 1 for axis in axes], INT64)
             return call.unmerged(call.emit(call.merged(0), *call.inputs[1:3], sizes)[0])
     raise Unsupported("Its decomposition resizes too.")
-
-
-@batching("Conv")
-def _conv(call: Call) -> Results:
-    """With a kernel for each row, as in a kernel's gradient for each example, it is a product of patches."""
-    if call.maps_only(0):
-        return _merge_batches(call)
-    if call.maps_only(0, 2):
-        (y,) = call.emit(call.merged(0) if 0 in call.mapped else call[0], call[1])
-        y = call.unmerged(y) if 0 in call.mapped else y
-    else:
-        y = _multiply_patches(call)
-    if call.optional(2) is None:
-        return y
-    return y + call.aligned(2, 2).unsqueeze(list(range(2 - call.rank(), 0)))
-
-
-def _multiply_patches(call: Call) -> Value:
-    (batch, _, *sizes), (filters, channels, *kernel) = call.dims(0), call.dims(1)
-    x, group, graph = call[0], call.node.attr("group"), call[0]._graph
-    rows = core.dims(x)[: 0 in call.mapped]
-    windows, first = read_windows(call.node.attr, kernel), len(rows) + 2
-    pairs = [padding(window, size) for window, size in zip(windows, sizes, strict=True)]
-    x = x.pad([pair[side] for side in (0, 1) for pair in pairs], axes=range(first, x.ndim))
-    counts = [window.count(size) for window, size in zip(windows, sizes, strict=True)]
-    for axis, (window, count) in reversed(list(enumerate(zip(windows, counts, strict=True), first))):
-        taps = core.arange(graph, window.kernel).unsqueeze(1) * window.dilation
-        x = op("Gather", x, taps + core.arange(graph, count) * window.stride, axis=axis)
-    # From [batch, channels, tap, window, tap, window...] to [channels, taps..., batch, windows...].
-    x = x.transpose([*range(len(rows)), first - 1, *range(first, x.ndim, 2), first - 2, *range(first + 1, x.ndim, 2)])
-    depth = channels * math.prod(kernel)
-    patches = x.reshape([*rows, group, depth, batch * math.prod(counts)])
-    y = call[1].reshape([call.count, group, filters // group, depth]) @ patches
-    return y.reshape([call.count, filters, batch, *counts]).swapaxes(1, 2)
 
 
 @batching(*traits.RECURRENT)

@@ -36,14 +36,16 @@ def _reshape(call: Call) -> Results:
         return None
     x, request, own = call[0], call[1], call.dims()
     copies_zeros = not call.node.attr("allowzero")
-    if (fixed := core.fixed_shape(call.node.y)) is not None:
+    if request._type.contents and (fixed := core.fixed_shape(call.node.y)) is not None:
         return x.reshape([call.count, *fixed])
-    if (numbers := request._type.numbers) is not None:
+    if numbers := request._type.numbers:
         sizes = [own[axis] if size == 0 and copies_zeros else size for axis, size in enumerate(numbers)]
         if -1 in numbers:
             at = numbers.index(-1)
             sizes[at] = math.prod(own) // math.prod(sizes[:at] + sizes[at + 1 :])
         return x.reshape([call.count, *sizes])
+    if not length:  # the request is still read, since an assertion may be part of it
+        return x.reshape(_joined(call.count, request))
     if copies_zeros:
         request = op("Where", request == 0, [*own, *[0] * length][:length], request)
     given = op("Max", op("ReduceProd", abs(request)), 1)
