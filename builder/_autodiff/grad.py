@@ -28,7 +28,8 @@ def grad(graph: Graph, y: Value, xs: Sequence[Value], cotangent: Any) -> list[Va
         xs = [graph.assignments.stored[x] if x._kind == "state" else graph.read(x) for x in xs]
         _check_open_loops(graph, y, xs)
         _check_reached(graph, y, xs)
-        return gradients(graph, [(y, _cotangent(y, cotangent))], xs)
+        seed = core.full_like(y, 1) if cotangent is None else checked_like(y, cotangent, "cotangent")
+        return gradients(graph, [(y, seed)], xs)
 
 
 def gradients(graph: Graph, seeds: Sequence[tuple[Value, Value]], xs: Sequence[Value]) -> list[Value]:
@@ -62,15 +63,14 @@ def _check_reached(graph: Graph, y: Value, xs: Sequence[Value]) -> None:
             )
 
 
-def _cotangent(y: Value, given: Any) -> Value:
-    if given is None:
-        return core.full_like(y, 1)
-    cotangent = lift(y._graph, given, y.dtype)
+def checked_like(y: Value, given: Any, what: str) -> Value:
+    """A user's tangent or cotangent for `y`, with its dtype and shape. A number fills that shape."""
+    value = lift(y._graph, given, y.dtype)
     if isinstance(given, int | float):
-        return shapes.expand_like(cotangent, y)
-    if cotangent._type.kind != y._type.kind or shapes_differ(cotangent._type.shape, y._type.shape):
+        return shapes.expand_like(value, y)
+    if value._type.kind != y._type.kind or shapes_differ(value._type.shape, y._type.shape):
         raise BuildError(
-            f"{y._graph.origin()}: the cotangent is {cotangent._type}, but {y.name!r} is {y._type}. "
+            f"{y._graph.origin()}: the {what} is {value._type}, but {y.name!r} is {y._type}. "
             "Give it the same dtype and shape."
         )
-    return shapes.reshape_like(cotangent, y)
+    return shapes.reshape_like(value, y)

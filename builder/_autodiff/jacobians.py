@@ -6,14 +6,12 @@ from typing import Any
 
 from attrs import evolve
 
-from builder._autodiff.grad import grad, gradients
+from builder._autodiff.grad import checked_like, grad, gradients
 from builder._ir.array import core, shapes
 from builder._ir.graph import Graph
-from builder._ir.literals import lift
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._util.errors import BuildError, MissingGradientError
-from verify._exports import shapes_differ
 
 Linear = Callable[[Value], Value]
 _FORWARD_COST = 4  # a column of the Jacobian costs about this many rows, at worst
@@ -24,7 +22,7 @@ def jvp(graph: Graph, y: Value, xs: Sequence[Value], tangents: Sequence[Any]) ->
         raise BuildError(f"{graph.origin()}: there are {len(tangents)} tangents for {len(xs)} values. Give one each.")
     with graph.journal:
         push = _pushforward(graph, y, xs)
-        return push([_checked_tangent(x, tangent) for x, tangent in zip(xs, tangents, strict=True)])
+        return push([checked_like(x, tangent, "tangent") for x, tangent in zip(xs, tangents, strict=True)])
 
 
 def jacobian(graph: Graph, y: Value, x: Value) -> Value:
@@ -52,18 +50,6 @@ def _pushforward(graph: Graph, y: Value, xs: Sequence[Value]) -> Callable[[Seque
         cotangent = graph.assume(zeros, evolve(zeros._type, contents=None))
     pulled = grad(graph, y, xs, cotangent)
     return lambda tangents: gradients(graph, list(zip(pulled, tangents, strict=True)), [cotangent])[0]
-
-
-def _checked_tangent(x: Value, given: Any) -> Value:
-    tangent = lift(x._graph, given, x.dtype)
-    if isinstance(given, int | float):
-        return shapes.expand_like(tangent, x)
-    if tangent._type.kind != x._type.kind or shapes_differ(tangent._type.shape, x._type.shape):
-        raise BuildError(
-            f"{x._graph.origin()}: the tangent is {tangent._type}, but {x.name!r} is {x._type}. "
-            "Give it the same dtype and shape."
-        )
-    return shapes.reshape_like(tangent, x)
 
 
 def _jacobian(graph: Graph, y: Value, x: Value) -> Value:

@@ -63,3 +63,14 @@ def test_a_node_that_the_sizes_do_not_suit_is_named():
     model = model_from("g (float[N] x) => (float[2,K] y) <int64[2] s = {2, -1}> {[halves] y = Reshape(x, s)}")
     with pytest.raises(VerifyError, match="halves"):
         simplify(model, {"x": [3]})
+
+
+def test_a_size_that_is_scaled_in_floats_is_followed():
+    text = """g (float[N] x) => (float[K] y) <float[1] factor = {1.5}> {
+        n = Shape(x)  f = Cast<to=1>(n)  scaled = Mul(f, factor)  whole = Floor(scaled)  size = Cast<to=7>(whole)
+        big = Resize(x, , , size)
+        m = Shape(big)  count = Cast<to=1>(m)  y = Div(big, count)
+    }"""
+    simple = simplify(model_from(text), {"x": [3]})
+    assert (op_types(simple), sizes(simple)) == (["Resize", "Div"], [[3], [4]])
+    assert run_model(simple, {"x": np.float32([4, 4, 4])})["y"].tolist() == [1, 1, 1, 1]

@@ -10,6 +10,7 @@ from attrs import Factory, define, evolve
 
 from builder._ir.foreign import UNTYPED
 from builder._ir.graph import BASE_OPSET, Graph
+from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._models.importing.modules import is_made_up, module_paths
@@ -155,15 +156,18 @@ def import_model(
     tuning: bool = False,
     switch_modes: bool = False,
     retype: Callable[[dict[str, Type]], dict[str, Type]] = dict,
+    rewrite: Callable[[Node], Sequence[Value]] | None = None,
 ) -> tuple[Graph, dict[str, Value]]:
     """The graph, and the values of the main graph by name. Its `header` lists the model's inputs and outputs.
 
     `retype` gets the types that the file declares for its inputs, and returns those that inference starts from.
+    `rewrite` sees each new node before the next is inferred.
     """
     file = _checked(read_model(model, open_data=True))
     proto = file.proto.graph
     own = next((entry.version for entry in file.proto.opset_import if entry.domain in STANDARD), BASE_OPSET)
     graph = Graph(opset or own, seed)
+    graph.rewrite = rewrite
     graph.metadata.header = _header(file, keep_defaults=not tuning)
     functions = {function_key(function): function for function in graph.metadata.header.functions}
     roles = Roles(functions, own)
@@ -190,6 +194,7 @@ def import_model(
             reader.scope[name] = graph.declare(name, type_, "input")
         graph.metadata.outputs = dict(zip((info.name for info in proto.output), reader.read_graph(proto), strict=True))
     file.close()
+    graph.rewrite = None
     if tuning:
         _check_chosen(graph, chosen)
         graph.metadata.modules = module_paths(proto)
