@@ -1,10 +1,23 @@
 """The arrays of a graph's params and states."""
 
 from collections.abc import Callable
+from typing import Any
+
+from attrs import frozen
 
 from builder._ir.lock import WeightsLock
 from builder._util.journal import Journal, Names
 from verify._exports import Array
+
+
+@frozen
+class Average:
+    """A moving average, by the names of the weight, of the array that holds the average, and of its update count."""
+
+    weight: str
+    name: str
+    count: str
+    decay: float | Callable[[Any], Any]
 
 
 class Weights:
@@ -14,6 +27,7 @@ class Weights:
         self.layer_names = Names(journal)
         # For each outermost module, a function that pairs its weights' paths with their names.
         self.aliases: dict[int, Callable[[], list[tuple[str, str]]]] = {}
+        self.averages: dict[str, Average] = {}  # those that the graph reads, by name
         self.trainers = 0  # how many have been made, so that each gets its own random numbers
         self.lock = WeightsLock()
         self.sync: Callable[[], None] | None = None  # fetches the arrays from the trainer that has the latest

@@ -27,11 +27,17 @@ def check_opset(opset: object) -> int:
     return int(opset)
 
 
-def export(graph: Graph, outputs: Mapping[str, Value], opset: int | None, store: Store = embed) -> onnx.ModelProto:
+def export(
+    graph: Graph,
+    outputs: Mapping[str, Value],
+    opset: int | None,
+    store: Store = embed,
+    arrays: Mapping[str, Array] | None = None,
+) -> onnx.ModelProto:
     outputs = read_named(graph, outputs, "outputs")
     if not outputs:
         raise BuildError('A model needs an output. Give at least one, as in {"y": y}.')
-    return checked_model(graph, outputs, opset, graph.weights.arrays, store=store)
+    return checked_model(graph, outputs, opset, arrays or graph.weights.arrays, store=store)
 
 
 @collector_paused()

@@ -13,8 +13,16 @@ from verify._exports import Array
 
 def set_weights(weights: Weights, given: Mapping[str, Any], strict: bool) -> None:
     """Replaces a builder's arrays, by their names or by their paths in its modules."""
+    weights.arrays.update(check_weights(weights, given, strict))
+
+
+def check_weights(weights: Weights, given: Mapping[str, Any], strict: bool) -> dict[str, Array]:
+    """Copies of `given` that can replace a builder's arrays. Moving averages may be left out."""
     aliases = [pair for pairs in weights.aliases.values() for pair in pairs()]
-    weights.arrays.update(check_arrays(resolve_aliases(given, weights.arrays, aliases), weights.arrays, strict))
+    named = resolve_aliases(given, weights.arrays, aliases)
+    optional = {name for average in weights.averages.values() for name in (average.name, average.count)}
+    absent = optional.difference(named) if isinstance(named, Mapping) else ()
+    return check_arrays(named, {name: array for name, array in weights.arrays.items() if name not in absent}, strict)
 
 
 def resolve_aliases(

@@ -23,6 +23,7 @@ from builder._train.distributed.runner import DataParallelRunner
 from builder._train.distributed.step import check_rows_are_independent
 from builder._train.distributed.world import MpiWorld, SingleProcess, world_of
 from builder._train.history import History
+from builder._train.loop.averaged import averaged_weights
 from builder._train.loop.fit import Callback, Fit
 from builder._train.loop.inference import Inference
 from builder._train.loop.metrics import MetricAccumulator, ScalarMetrics, scalar_names
@@ -35,7 +36,8 @@ from builder._train.step.update import UpdateConfig
 from builder._util.atomic import check_writable
 from builder._util.collector import collector_paused
 from builder._util.errors import BuildError
-from builder.optim._optimizers import Optimizer
+from builder.optim._average import Decay
+from builder.optim._base import Optimizer
 from builder.optim._schedules import Schedule
 from verify._exports import Array, is_float
 
@@ -61,6 +63,8 @@ class Trainer:
         schedule: A factor of the learning rates, as a function of the number of updates so far.
         clip_norm: The largest norm of all gradients together. Larger ones are scaled down to it.
         accumulate: With k, every k-th step updates the weights, by the mean gradient of those k steps.
+        ema: The decay of a moving average of the trained weights and the running statistics, such as 0.999, or a
+            function of the number of updates so far. `evaluate`, `predict` and `export` use it with `ema=True`.
         comm: An mpi4py communicator for data-parallel training. Its ranks split each batch.
         rows: Which axis of the feeds holds the rows, as for `fit`. It is used by the ranks, and is the default of
             `fit`, `evaluate` and `predict`.
@@ -95,6 +99,7 @@ class Trainer:
         schedule: Schedule | None = None,
         clip_norm: float | None = None,
         accumulate: int = 1,
+        ema: Decay | None = None,
         comm: Any = None,
         rows: Rows | None = None,
         compile: bool = False,
@@ -111,7 +116,7 @@ class Trainer:
             raise BuildError("compile=True makes kernels for the CPU. Leave out either it or `providers`.")
         if compile:
             find_compiler()
-        config = UpdateConfig(optimizer, schedule, clip_norm, accumulate)
+        config = UpdateConfig(optimizer, schedule, clip_norm, accumulate, ema)
         self._world = world = world_of(comm)
         self._load = partial(Session, threads=threads or world.threads, providers=providers)
         self._metrics, self._rows = named, rows
@@ -248,13 +253,16 @@ class Trainer:
             self._world.all_gather("the start of fit", lambda: None if self._world.rank else check_writable(checkpoint))
         return fit.run(fit.start(resume), progress)
 
-    def evaluate(self, data: Data, batch_size: int | None = None, *, rows: Rows | None = None) -> dict[str, float]:
+    def evaluate(
+        self, data: Data, batch_size: int | None = None, *, rows: Rows | None = None, ema: bool = False
+    ) -> dict[str, float]:
         """Computes the loss and the scalar metrics in inference mode, as if all of `data` were one batch.
 
         Args:
             data: A dict of arrays, a DataFrame or an iterable of batches, as for `fit`.
             batch_size: The rows to compute at a time, by default 32.
             rows: Which axis holds the rows, as for `fit`.
+            ema: Whether to use the moving average of the weights.
 
         Returns:
             A number for "loss" and for each scalar metric.
@@ -270,24 +278,38 @@ class Trainer:
             >>> trainer.evaluate({"x": [1.0, 2.0, 6.0]}, batch_size=2)
             {'loss': 3.0}
         """
-        inference = self._evaluation()
+        inference = self._evaluation(ema)
         batches = inference.batches(data, batch_size, self._rows if rows is None else rows)
         results = inference.with_same_weights(batches, lambda: inference.evaluate(batches, SingleProcess()))
         return dict(zip(self._scalars.values, results, strict=True))
 
     @overload
     def predict(
-        self, values: Value, data: Data, batch_size: int | None = None, *, rows: Rows | None = None
+        self, values: Value, data: Data, batch_size: int | None = None, *, rows: Rows | None = None, ema: bool = False
     ) -> Array: ...
     @overload
     def predict(
-        self, values: Mapping[str, Value], data: Data, batch_size: int | None = None, *, rows: Rows | None = None
+        self,
+        values: Mapping[str, Value],
+        data: Data,
+        batch_size: int | None = None,
+        *,
+        rows: Rows | None = None,
+        ema: bool = False,
     ) -> dict[str, Array]: ...
     @overload
     def predict(
-        self, values: Sequence[Value], data: Data, batch_size: int | None = None, *, rows: Rows | None = None
+        self,
+        values: Sequence[Value],
+        data: Data,
+        batch_size: int | None = None,
+        *,
+        rows: Rows | None = None,
+        ema: bool = False,
     ) -> list[Array]: ...
-    def predict(self, values: Any, data: Data, batch_size: int | None = None, *, rows: Rows | None = None) -> Any:
+    def predict(
+        self, values: Any, data: Data, batch_size: int | None = None, *, rows: Rows | None = None, ema: bool = False
+    ) -> Any:
         """Computes values for every row of `data`, in inference mode.
 
         Args:
@@ -295,6 +317,7 @@ class Trainer:
             data: A dict of arrays, a DataFrame or an iterable of batches, as for `fit`.
             batch_size: The rows to compute at a time, by default 32.
             rows: Which axis holds the rows, as for `fit`.
+            ema: Whether to use the moving average of the weights.
 
         Returns:
             An array for each value, arranged like `values`.
@@ -311,12 +334,14 @@ class Trainer:
             [2.0, 4.0, 12.0]
         """
         if isinstance(values, Mapping):
-            return dict(zip(values, self.predict(list(values.values()), data, batch_size, rows=rows), strict=True))
+            return dict(
+                zip(values, self.predict(list(values.values()), data, batch_size, rows=rows, ema=ema), strict=True)
+            )
         if not isinstance(values, list | tuple):
-            return self.predict([values], data, batch_size, rows=rows)[0]
+            return self.predict([values], data, batch_size, rows=rows, ema=ema)[0]
         if not values:
             return []
-        inference = self._inference([self._graph.read(value) for value in values])
+        inference = self._inference([self._graph.read(value) for value in values], ema=ema)
         batches = inference.batches(data, batch_size, self._rows if rows is None else rows)
         return inference.with_same_weights(batches, lambda: inference.predict(batches))
 
@@ -448,20 +473,26 @@ class Trainer:
             >>> float(b.get_weights()["w"]), int(trainer.state()["optim.step"])
             (1.0, 1)
         """
-        self._state.commit(checkpoints.load_weights(path, self._graph.weights.arrays, strict))
+        self._state.commit(checkpoints.load_weights(path, self._graph.weights, strict))
 
     @reads_weights
-    def export(self, outputs: Mapping[str, Value], opset: int | None = None) -> onnx.ModelProto:
+    def export(self, outputs: Mapping[str, Value], opset: int | None = None, *, ema: bool = False) -> onnx.ModelProto:
         """Exports an inference model with the trained weights, as `Builder.to_onnx` does.
 
         Args:
             outputs: The model's outputs, by name.
             opset: The model's opset. By default, the builder's.
+            ema: Whether to use the moving average of the weights.
 
         Raises:
             ConversionError: A node has no exact form at that opset.
         """
-        return export(self._graph, outputs, opset)
+        return export(self._graph, outputs, opset, arrays=averaged_weights(self._state) if ema else None)
+
+    @reads_weights
+    def ema_weights(self) -> dict[str, Array]:
+        """Returns what `b.get_weights` does, with the moving average in place of each array that has one."""
+        return {name: array.copy() for name, array in averaged_weights(self._state).items()}
 
     @reads_weights
     def step_model(self, opset: int | None = None) -> onnx.ModelProto:
@@ -483,15 +514,16 @@ class Trainer:
         frozen = {name: array for name, array in self._graph.weights.arrays.items() if name not in step.before}
         return checked_model(step.graph, outputs, opset, frozen, list(step.before.values()))
 
-    def _evaluation(self) -> Inference:
+    def _evaluation(self, ema: bool = False) -> Inference:
         loss, *metrics = self._scalars.values.values()
-        return self._inference([loss], metrics)
+        return self._inference([loss], metrics, ema)
 
     @reads_weights
-    def _inference(self, values: Sequence[Value], others: Sequence[Value] = ()) -> Inference:
-        key = len(values), *(value._serial for value in (*values, *others))
+    def _inference(self, values: Sequence[Value], others: Sequence[Value] = (), ema: bool = False) -> Inference:
+        key = bool(ema), len(values), *(value._serial for value in (*values, *others))
         if key not in self._inferences:
-            self._inferences[key] = Inference(self._graph, values, others, self._load)
+            weights = partial(averaged_weights, self._state) if ema else None
+            self._inferences[key] = Inference(self._graph, values, others, self._load, weights)
             if len(self._inferences) > _MAX_SESSIONS:
                 del self._inferences[next(iter(self._inferences))]
         return self._inferences[key]

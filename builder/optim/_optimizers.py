@@ -1,36 +1,17 @@
-"""Update rules, as graph nodes. An optimizer holds only its settings, so trainers can share one."""
+"""The built-in optimizers."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 
 from attrs import field, frozen
+from numpy.typing import ArrayLike
 
 from builder._ir.array.core import op
 from builder._ir.value import Value
 from builder._util.errors import BuildError
-
-# Takes a weight, its gradient and its moments. Returns the new weight, followed by the new moments.
-UpdateRule = Callable[[Value, Value, Sequence[Value]], Sequence[Value]]
-
-
-class Optimizer(ABC):
-    """The base of all optimizers. Subclasses define `_moments` and `_rule`.
-
-    A rule must be elementwise, since a trainer may pack several weights into one vector and update that.
-    """
-
-    lr: float
-
-    @property
-    @abstractmethod
-    def _moments(self) -> tuple[str, ...]:
-        """The names of the arrays that the optimizer keeps for each weight. They start as zeros."""
-
-    @abstractmethod
-    def _rule(self, lr: Value, step: Value) -> UpdateRule:
-        """Returns the function that updates one weight. `step` is the number of that update, counted from 1."""
+from builder.optim._base import Optimizer, State, UpdateRule
+from verify._exports import Array
 
 
 @frozen
@@ -55,6 +36,8 @@ class SGD(Optimizer):
         0.8
     """
 
+    elementwise = True
+
     lr: float = 1e-3
     momentum: float = field(default=0.0, kw_only=True)
     dampening: float = field(default=0.0, kw_only=True)
@@ -62,27 +45,24 @@ class SGD(Optimizer):
     nesterov: bool = field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check_non_negative(
-            lr=self.lr, momentum=self.momentum, dampening=self.dampening, weight_decay=self.weight_decay
-        )
+        check_non_negative(lr=self.lr, momentum=self.momentum, dampening=self.dampening, weight_decay=self.weight_decay)
         if self.nesterov and (not self.momentum or self.dampening):
             raise BuildError("nesterov=True needs a momentum above 0, and no dampening.")
 
-    @property
-    def _moments(self) -> tuple[str, ...]:
-        return ("momentum_buffer",) if self.momentum else ()
+    def init_state(self, weight: Array) -> Mapping[str, ArrayLike]:
+        """Returns zeros for `momentum_buffer`, if there is a momentum."""
+        return {"momentum_buffer": 0} if self.momentum else {}
 
-    def _rule(self, lr: Value, step: Value) -> UpdateRule:
-        def update(weight: Value, g: Value, moments: Sequence[Value]) -> Sequence[Value]:
-            g = g + weight * self.weight_decay if self.weight_decay else g
-            if not self.momentum:
-                return [weight - lr * g]
-            # The first gradient enters undamped.
-            damped = g * (1 - (step > 1).astype(g.dtype) * self.dampening) if self.dampening else g
-            velocity = moments[0] * self.momentum + damped
-            return [weight - lr * (g + velocity * self.momentum if self.nesterov else velocity), velocity]
-
-        return update
+    def update(self, weight: Value, grad: Value, state: State, lr: Value, step: Value) -> tuple[Value, State]:
+        """Returns the new weight and velocity."""
+        g = grad + weight * self.weight_decay if self.weight_decay else grad
+        if not self.momentum:
+            return weight - lr * g, {}
+        # The first gradient enters undamped.
+        damped = g * (1 - (step > 1).astype(g.dtype) * self.dampening) if self.dampening else g
+        velocity = state["momentum_buffer"] * self.momentum + damped
+        direction = g + velocity * self.momentum if self.nesterov else velocity
+        return weight - lr * direction, {"momentum_buffer": velocity}
 
 
 @frozen
@@ -107,6 +87,8 @@ class Adam(Optimizer):
         0.9
     """
 
+    elementwise = True
+
     lr: float = 1e-3
     betas: tuple[float, float] = field(default=(0.9, 0.999), kw_only=True)
     eps: float = field(default=1e-8, kw_only=True)
@@ -114,29 +96,37 @@ class Adam(Optimizer):
     amsgrad: bool = field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check_non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
+        check_non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
         betas = self.betas if isinstance(self.betas, Sequence) else ()
         if len(betas) != 2 or not all(isinstance(beta, Real) and 0 <= beta < 1 for beta in betas):
             raise BuildError(f"betas is {self.betas!r}. Give two numbers of at least 0 and below 1.")
 
-    @property
-    def _moments(self) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if self.amsgrad else 2]
+    def init_state(self, weight: Array) -> Mapping[str, ArrayLike]:
+        """Returns zeros for `exp_avg` and `exp_avg_sq`, and with `amsgrad` for `max_exp_avg_sq`."""
+        return dict.fromkeys(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if self.amsgrad else 2], 0)
+
+    def update(self, weight: Value, grad: Value, state: State, lr: Value, step: Value) -> tuple[Value, State]:
+        """Returns the new weight and moments."""
+        return self._corrected_rule(lr, step)(weight, grad, state)
 
     def _rule(self, lr: Value, step: Value) -> UpdateRule:
+        return self._corrected_rule(lr, step) if self._is_built_in else super()._rule(lr, step)
+
+    def _corrected_rule(self, lr: Value, step: Value) -> UpdateRule:
         first, second = self.betas
         # Both bias corrections move into two scalars, which saves passes over the weights.
-        root = _bias_correction(second, step.astype(lr.dtype)).sqrt()
-        rate, eps = lr * root / _bias_correction(first, step.astype(lr.dtype)), root * self.eps
+        root = _bias_correction(second, step).sqrt()
+        rate, eps = lr * root / _bias_correction(first, step), root * self.eps
 
-        def update(weight: Value, g: Value, moments: Sequence[Value]) -> Sequence[Value]:
+        def update(weight: Value, g: Value, state: State) -> tuple[Value, State]:
             if self.weight_decay:
                 weight, g = self._decay(weight, g, lr)
-            mean = moments[0] * first + g * (1 - first)
-            squares = [moments[1] * second + g * g * (1 - second)]
+            mean = state["exp_avg"] * first + g * (1 - first)
+            square = state["exp_avg_sq"] * second + g * g * (1 - second)
+            after = {"exp_avg": mean, "exp_avg_sq": square}
             if self.amsgrad:
-                squares.append(op("Max", moments[2], squares[0]))
-            return [weight - rate * (mean / (squares[-1].sqrt() + eps)), mean, *squares]
+                square = after["max_exp_avg_sq"] = op("Max", state["max_exp_avg_sq"], square)
+            return weight - rate * (mean / (square.sqrt() + eps)), after
 
         return update
 
@@ -163,6 +153,8 @@ class AdamW(Adam):
         >>> round(float(b.run(w)), 3)
         0.85
     """
+
+    elementwise = True
 
     weight_decay: float = field(default=1e-2, kw_only=True)
 
@@ -193,6 +185,8 @@ class RMSprop(Optimizer):
         0.9
     """
 
+    elementwise = True
+
     lr: float = 1e-2
     alpha: float = field(default=0.99, kw_only=True)
     eps: float = field(default=1e-8, kw_only=True)
@@ -201,32 +195,29 @@ class RMSprop(Optimizer):
     centered: bool = field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        _check_non_negative(
+        check_non_negative(
             lr=self.lr, alpha=self.alpha, eps=self.eps, weight_decay=self.weight_decay, momentum=self.momentum
         )
         if self.alpha > 1:
             raise BuildError(f"alpha is {self.alpha!r}. Give a number from 0 to 1.")
 
-    @property
-    def _moments(self) -> tuple[str, ...]:
-        return ("square_avg",) + ("grad_avg",) * bool(self.centered) + ("momentum_buffer",) * bool(self.momentum)
+    def init_state(self, weight: Array) -> Mapping[str, ArrayLike]:
+        """Returns zeros for `square_avg`, and for `grad_avg` and `momentum_buffer` if the options need them."""
+        kinds = ["square_avg", *["grad_avg"] * bool(self.centered), *["momentum_buffer"] * bool(self.momentum)]
+        return dict.fromkeys(kinds, 0)
 
-    def _rule(self, lr: Value, step: Value) -> UpdateRule:
-        def update(weight: Value, g: Value, moments: Sequence[Value]) -> Sequence[Value]:
-            g = g + weight * self.weight_decay if self.weight_decay else g
-            variance = moments[0] * self.alpha + g * g * (1 - self.alpha)
-            new_moments = [variance]
-            if self.centered:
-                new_moments.append(moments[1] * self.alpha + g * (1 - self.alpha))
-                # Under a steady gradient the difference can round to below 0.
-                variance = op("Max", variance - new_moments[1] * new_moments[1], 0)
-            direction = g / (variance.sqrt() + self.eps)
-            if self.momentum:
-                direction = moments[-1] * self.momentum + direction
-                new_moments.append(direction)
-            return [weight - lr * direction, *new_moments]
-
-        return update
+    def update(self, weight: Value, grad: Value, state: State, lr: Value, step: Value) -> tuple[Value, State]:
+        """Returns the new weight and moments."""
+        g = grad + weight * self.weight_decay if self.weight_decay else grad
+        variance = state["square_avg"] * self.alpha + g * g * (1 - self.alpha)
+        after = {"square_avg": variance}
+        if self.centered:
+            mean = after["grad_avg"] = state["grad_avg"] * self.alpha + g * (1 - self.alpha)
+            variance = op("Max", variance - mean * mean, 0)  # under a steady gradient it can round to below 0
+        direction = g / (variance.sqrt() + self.eps)
+        if self.momentum:
+            direction = after["momentum_buffer"] = state["momentum_buffer"] * self.momentum + direction
+        return weight - lr * direction, after
 
 
 def _bias_correction(beta: float, step: Value) -> Value:
@@ -235,7 +226,7 @@ def _bias_correction(beta: float, step: Value) -> Value:
     return 2 * half / (1 + half)
 
 
-def _check_non_negative(**settings: object) -> None:
+def check_non_negative(**settings: object) -> None:
     for name, value in settings.items():
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
             raise BuildError(f"{name} is {value!r:.80}. Give a finite number of 0 or more.")

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 from attrs import asdict
 
-from builder._runtime.feeds import check_arrays, listed
+from builder._ir.weights import Weights
+from builder._runtime.aliases import check_weights
+from builder._runtime.feeds import listed
 from builder._train.byte_view import as_bytes
 from builder._train.checkpoints.tensor_files import Path, read_tensors, write_tensors
 from builder._train.distributed.world import World
 from builder._train.history import Position
 from builder._train.state import State
+from builder._train.step.averages import EMA, EMA_STEP
 from builder._train.step.graph import StepGraph
 from builder._train.step.update import MASTER, PENDING, STEP, slot
 from builder._util.errors import CheckpointError, FeedError
@@ -77,22 +80,23 @@ def _read(path: Path, step: StepGraph, state: State) -> tuple[dict[str, Array], 
     if difference := _other_identity(run, _identity(step)) or _difference(arrays, current):
         raise CheckpointError(
             f"{label} is a checkpoint of another trainer: {difference}. Give the Trainer the same optimizer, "
-            "params and accumulate, or take the weights alone with load_weights."
+            "params, accumulate and ema, or take the weights alone with load_weights."
         )
     return arrays, run
 
 
-def load_weights(path: Path, current: Mapping[str, Array], strict: bool) -> dict[str, Array]:
-    """Reads any safetensors file, and returns those of its arrays that replace `current` ones."""
+def load_weights(path: Path, weights: Weights, strict: bool) -> dict[str, Array]:
+    """Reads any safetensors file, and returns those of its arrays that replace `weights`."""
     label = repr(os.fspath(path))
     arrays, _ = read_tensors(path, without="optim.")
-    if current.keys().isdisjoint(arrays):
+    current = weights.arrays
+    if {*current, *(alias for pairs in weights.aliases.values() for alias, _ in pairs())}.isdisjoint(arrays):
         raise CheckpointError(
             f"{label} has none of the model's weights: it has {listed(list(arrays))}, "
             f"and the model {listed(list(current))}. Give the layers the file's names."
         )
     try:
-        return check_arrays(arrays, current, strict)
+        return check_weights(weights, arrays, strict)
     except FeedError as error:
         raise CheckpointError(f"{label} does not fit the model. {error}") from None
 
@@ -151,6 +155,8 @@ def _with_optional_arrays(stored: Mapping[str, Array], current: Mapping[str, Arr
         kind = name.rpartition(".")[2] if name.startswith("optim.") else None
         if name == _KEY:
             return like
+        if kind == EMA or name == EMA_STEP:  # before its first update, an average is the weight itself
+            return None if stored.get(EMA_STEP) else np.zeros_like(like) if name == EMA_STEP else like
         if kind == "step":
             return stored.get(STEP)
         if kind == "reached":

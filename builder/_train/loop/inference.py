@@ -35,10 +35,19 @@ _MAX_PAIRED_ROWS = 2**13
 class Inference:
     """Computes `values` with the builder's latest weights, as if all the data were one batch.
 
-    `others` are computed too, but only `values` decide which axis holds the rows.
+    `others` are computed too, but only `values` decide which axis holds the rows. `weights` gives arrays to use
+    in place of the builder's.
     """
 
-    def __init__(self, graph: Graph, values: Sequence[Value], others: Sequence[Value], load: Load) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        values: Sequence[Value],
+        others: Sequence[Value],
+        load: Load,
+        weights: Callable[[], Mapping[str, Array]] | None = None,
+    ) -> None:
+        self._weights = weights or (lambda: graph.weights.arrays)
         self._graph, self._load, self._count = graph, load, len(values)
         self._names = [value.name for value in (*values, *others)]
         folded = fold(graph, [*values, *others], training=False)
@@ -181,8 +190,9 @@ class Inference:
         graph, session = self._graph, self._sessions[key]
         arrays = check_feeds(feeds, graph.inputs, [value for value in session.inputs if value.name not in given])
         arrays |= {value.name: given[value.name] for value in session.inputs if value.name in given}
+        weights = self._weights()
         for name in session.weights:
-            arrays[name] = graph.weights.arrays[name] if name in graph.weights.arrays else draw_key(self._keys)
+            arrays[name] = weights[name] if name in weights else draw_key(self._keys)
         return session.run(arrays)
 
 

@@ -12,11 +12,14 @@ from builder._ir.graph import Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._ir.weights import Average
 from builder._ops import traits
 from builder._train.step.log import log_slow_path
+from builder._train.step.rules import initial_state
 from builder._train.step.selection import Params, Selection, assignments, select_params, warn
 from builder._train.step.update import Update, UpdateConfig
 from builder._util.errors import BuildError
+from builder.optim._average import running_statistics
 from verify._exports import Array
 
 
@@ -44,7 +47,12 @@ class StepGraph:
         groups, chosen = select_params(source, params, config.optimizer)
         assigned = assignments(source, [loss, *metrics.values()], updates)
         stored = [source.assignments.stored[state] for state in assigned]
-        needed = [loss, *metrics.values(), *assigned.values(), *stored, *groups]
+        averages: dict[str, list[Average]] = {}
+        for average in source.weights.averages.values():
+            averages.setdefault(average.weight, []).append(average)
+        names = [name for average in source.weights.averages.values() for name in (average.name, average.count)]
+        averaged = [source.assignments.stored[source.states[name]] for name in names]
+        needed = [loss, *metrics.values(), *assigned.values(), *stored, *groups, *averaged]
         if not for_cpu:
             log_slow_path(
                 "Convolutions and other ops are not lowered to faster forms", "the first provider is not the CPU's."
@@ -63,8 +71,13 @@ class StepGraph:
         self.grads = grads = backward(self.graph, [(self.loss, self.seed)], [copy[weight] for weight in groups])
         _check_reached(chosen, {weight.name for weight in grads})
         self.trained = {copy[weight]: group for weight, group in groups.items() if copy[weight] in grads}
-        self.update = Update(config, self.trained, grads)
+        states = {w: initial_state(group.optimizer, source.weights.arrays[w.name]) for w, group in self.trained.items()}
+        self.update = Update(config, self.trained, grads, states, averages, {x.name: copy[x] for x in averaged})
+        statistics = running_statistics(source)
         with self.graph.marking("update"):
+            self.assigned |= self.update.average_statistics(
+                {copy[old]: self.assigned[old.name] for old in stored if old.name in statistics}
+            )
             updated = self.update.apply(grads)
         self.finite_checks = updated.finite_checks
         self.before = self.update.before | {old.name: copy[old] for old in stored}

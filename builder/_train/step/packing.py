@@ -5,18 +5,21 @@ share a block. A large one does not stay in the cache between passes, so it is c
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
+import numpy as np
 from attrs import evolve
 
 from builder._autodiff.cotangent import Cotangent
 from builder._ir.array import core
 from builder._ir.value import Value
 from builder._runtime.buffers import Region, Span
+from builder._train.step.averages import EMA
 from builder._train.step.graph import StepGraph
+from builder._train.step.rules import may_pack
 from builder._train.step.update import STEP, Update, slot
-from verify._exports import Type
+from verify._exports import Array, Type
 
 _SMALL, _LARGE = 2**15, 600_000  # elements
 
@@ -32,10 +35,12 @@ class PackedStep:
     def __init__(self, step: StepGraph) -> None:
         self._step = step
         with step.graph.marking("update"):
+            self._packable = {weight for weight in step.grads if self._may_pack(weight)}
             packs = [(weights, self._blocks(weights)) for weights in self._packs()]
             grads = {block: grad for _, blocks in packs for block, grad in blocks.items()}
             groups = {block: step.trained[weights[0]] for weights, blocks in packs for block in blocks}
-            self._update = update = Update(step.update.config, groups, grads)
+            states = {block: self._state(block, weights[0]) for weights, blocks in packs for block in blocks}
+            self._update = update = Update(step.update.config, groups, grads, states, step.update.averages, step.before)
             swap_sets = self._swap_sets(grads)
             updated = update.apply(grads)
         self.finite_checks, self.swap_flags = updated.finite_checks, list(swap_sets)
@@ -67,10 +72,26 @@ class PackedStep:
             size += int(weight.size)
         yield run
 
+    def _may_pack(self, weight: Value) -> bool:
+        """Whether `weight` may be joined with others or cut. An average that the graph reads has its own count."""
+        update, optimizer = self._step.update, self._step.trained[weight].optimizer
+        if self._step.grads[weight].reached is not None or weight.name in update.averages:
+            return False
+        return may_pack(optimizer, weight, update.states[weight])
+
+    def _state(self, block: Value, first: Value) -> Mapping[str, Array]:
+        """Returns arrays of the dtypes and shapes of a block's state."""
+        state = self._step.update.states[first]
+        if block is first:
+            return state
+        shape = tuple(map(int, block.shape))
+        return {kind: np.broadcast_to(np.zeros((), array.dtype), shape) for kind, array in state.items()}
+
     def _may_share(self, a: Value, b: Value) -> bool:
         step = self._step
-        small = all(w.size <= _SMALL and step.grads[w].reached is None for w in (a, b))
-        return small and a.dtype == b.dtype and step.trained[a] is step.trained[b]
+        small = all(w.size <= _SMALL and w in self._packable for w in (a, b))
+        dtypes = [(w.dtype, {kind: x.dtype for kind, x in step.update.states[w].items()}) for w in (a, b)]
+        return small and dtypes[0] == dtypes[1] and step.trained[a] is step.trained[b]
 
     def _blocks(self, weights: Sequence[Value]) -> dict[Value, Cotangent]:
         """Returns the blocks, with their gradients: small weights concatenated, or a large one cut into pieces."""
@@ -78,7 +99,7 @@ class PackedStep:
         if len(weights) > 1:
             gradients = [core.op("Concat", *(self._step.grads[weight].value.ravel() for weight in weights), axis=0)]
         # onnxruntime multiplies by a scalar one element at a time if the last axis has a size of 1.
-        elif grad.reached is None and (first.size > _LARGE or (first.size > 1 and first.shape[-1] == 1)):
+        elif first in self._packable and (first.size > _LARGE or (first.size > 1 and first.shape[-1] == 1)):
             gradients = list(_pieces(core.shaped_like(grad.value, first)))
         else:
             return {first: grad}
@@ -108,7 +129,7 @@ class PackedStep:
         region = self._region([weight.name for weight in weights], [block.name for block in blocks])
         region.reads |= region.arrays
         yield region
-        for kind in self._update.kinds(blocks[0]):
+        for kind in (*self._update.kinds(blocks[0]), *[EMA] * (self._update.config.ema is not None)):
             yield self._region(*([slot(each.name, kind) for each in values] for values in (weights, blocks)))
 
     def _region(self, arrays: Sequence[str], blocks: Sequence[str]) -> Region:

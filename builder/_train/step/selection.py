@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
 
-from attrs import evolve, fields_dict, frozen
+from attrs import frozen
 
 from builder._ir.graph import Graph
 from builder._ir.statistics import after_step, live_up_to_statistics, updates_in
@@ -15,7 +15,7 @@ from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._util.errors import BuildError
 from builder._util.origin import user_stacklevel
-from builder.optim._optimizers import Optimizer
+from builder.optim._base import Optimizer
 
 Selection = Iterable[Value | str] | Value | str
 Params = Iterable[Value | str | Mapping[str, Any]] | Value | str
@@ -64,12 +64,12 @@ def select_params(
     return groups, chosen
 
 
-def _group(item: Mapping[str, Any], optimizer: Any, index: int) -> ParamGroup:
+def _group(item: Mapping[str, Any], optimizer: Optimizer, index: int) -> ParamGroup:
     options = {name: value for name, value in item.items() if name != "params"}
-    known = list(fields_dict(type(optimizer)))
+    known = optimizer._options()
     if "params" not in item or not set(options) <= set(known):
         raise BuildError(f"A group has the keys {list(item)}. Give it 'params', and any of {known}.")
-    return ParamGroup(evolve(optimizer, **options), f"optim.lr_{index}" if "lr" in options else "optim.lr")
+    return ParamGroup(optimizer._with_options(options), f"optim.lr_{index}" if "lr" in options else "optim.lr")
 
 
 def select(graph: Graph, selection: Selection, among: Mapping[str, Value], what: str) -> dict[str, list[Value]]:

@@ -23,8 +23,9 @@ def clearable(step: StepGraph) -> list[str]:
     return [
         slot(weight.name, kind)
         for weight, group in step.trained.items()
+        if group.optimizer._is_built_in  # a user's rule may divide by any of its arrays
         if getattr(group.optimizer, "eps", math.inf) >= _MIN_EPS  # with no eps, no moment is a divisor
-        for kind in group.optimizer._moments
+        for kind in step.update.states[weight]
     ]
 
 

@@ -1,6 +1,7 @@
 """The second part of a step: from gradients to new weights, through accumulation, clipping and the schedule."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from numbers import Real
@@ -13,10 +14,15 @@ from builder._ir.array import core
 from builder._ir.array.elementwise import where
 from builder._ir.branches import branch
 from builder._ir.value import Value
+from builder._ir.weights import Average
+from builder._train.step.averages import EMA, EMA_STEP, Mixing
+from builder._train.step.rules import apply_rule
 from builder._train.step.selection import ParamGroup
 from builder._util.arguments import check_int
 from builder._util.errors import BuildError
-from builder.optim._optimizers import Optimizer, UpdateRule
+from builder.optim._average import Decay, check_decay
+from builder.optim._base import Optimizer, UpdateRule
+from builder.optim._optimizers import check_non_negative
 from builder.optim._schedules import Schedule, check_schedule, factor
 from verify._exports import BOOL, FLOAT32, INT64, Array, DType, Type, at_least_float32, elem_type
 
@@ -34,10 +40,14 @@ class UpdateConfig:
     schedule: Schedule | None
     clip_norm: float | None
     accumulate: int
+    ema: Decay | None = None
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
             raise BuildError(f"The optimizer is {self.optimizer!r:.80}. Give one such as optim.Adam(lr=1e-3).")
+        check_non_negative(lr=getattr(self.optimizer, "lr", None))
+        if self.ema is not None:
+            check_decay("ema", self.ema)
         check_schedule("schedule", self.schedule)
         check_int("accumulate", self.accumulate)
         limit = self.clip_norm
@@ -59,12 +69,22 @@ def slot(weight: str, kind: str) -> str:
 
 
 class Update:
-    """Declares the optimizer's state for the weights of `grads`, and builds the nodes that update it."""
+    """Declares the optimizer's state for the weights of `grads`, and builds the nodes that update it.
+
+    `states` has each weight's first state. `averages` are the builder's moving averages. A value of `known` is used in
+    place of a new one of the same name.
+    """
 
     def __init__(
-        self, config: UpdateConfig, groups: Mapping[Value, ParamGroup], grads: Mapping[Value, Cotangent]
+        self,
+        config: UpdateConfig,
+        groups: Mapping[Value, ParamGroup],
+        grads: Mapping[Value, Cotangent],
+        states: Mapping[Value, Mapping[str, Array]],
+        averages: Mapping[str, Sequence[Average]],
+        known: Mapping[str, Value],
     ) -> None:
-        self.config, self._groups = config, groups
+        self.config, self._groups, self.states, self.averages, self._known = config, groups, states, averages, known
         self._graph = core.graph_of(*grads)
         self.before: Named = {}
         self.idle: Named = {}  # the outputs for a weight that no taken branch uses, in place of `before`
@@ -77,8 +97,12 @@ class Update:
             self._declare(PENDING, INT64)
         for weight, grad in grads.items():
             self.before[weight.name] = weight
-            for kind in self.kinds(weight):  # squared gradients and eps underflow in 16 bits
-                self._declare(slot(weight.name, kind), at_least_float32(weight.dtype), tuple(map(int, weight.shape)))
+            for kind in self.kinds(weight):
+                if (start := states[weight].get(kind)) is not None:
+                    self._declare(slot(weight.name, kind), start.dtype, start.shape)
+                else:
+                    self._declare_like(slot(weight.name, kind), weight)
+            self._declare_averages(weight)
             if grad.reached is not None:
                 self._declare(slot(weight.name, "step"), INT64)
             if grad.reached is not None and config.accumulate > 1:
@@ -86,19 +110,57 @@ class Update:
 
     def initial(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the optimizer's arrays for the start of training."""
-        own = {name: value for name, value in self.before.items() if value not in self._groups}
-        zeros = {name: np.zeros(value.shape, value.dtype) for name, value in own.items()}
-        masters = {slot(w.name, MASTER): weights[w.name].astype(FLOAT32) for w in self._groups if _has_master(w)}
-        return zeros | masters | {name: np.array(lr, self._dtype) for name, lr in self._first_rates.items()}
+        arrays = {name: np.zeros(x.shape, x.dtype) for name, x in self.before.items() if name not in weights}
+        for name, array in weights.items():
+            for copy in {slot(name, MASTER), slot(name, EMA)} & arrays.keys():
+                arrays[copy][...] = array
+        for weight, state in self.states.items():
+            for kind, start in state.items():
+                if any(start.strides) or start.flat[:1].any():  # untouched zeros take no memory
+                    arrays[slot(weight.name, kind)][...] = start
+        return arrays | {name: np.array(lr, self._dtype) for name, lr in self._first_rates.items()}
 
     def kinds(self, weight: Value) -> list[str]:
-        """Returns the kinds of the slots that have the weight's shape."""
-        moments = self._groups[weight].optimizer._moments
-        return [*moments, *[MASTER] * _has_master(weight), *["grad"] * (self.config.accumulate > 1)]
+        """Returns the kinds of the slots that an idle weight leaves as they are, less its counters."""
+        return [*self.states[weight], *[MASTER] * _has_master(weight), *["grad"] * (self.config.accumulate > 1)]
 
     def _declare(self, name: str, dtype: DType, shape: tuple[int, ...] = ()) -> Value:
-        self.before[name] = Value(self._graph, name, Type(dtype, shape), "stored")
+        if name not in self.before:
+            known = self._known.get(name)
+            self.before[name] = Value(self._graph, name, Type(dtype, shape), "stored") if known is None else known
         return self.before[name]
+
+    def _declare_like(self, name: str, weight: Value) -> None:
+        self._declare(name, at_least_float32(weight.dtype), tuple(map(int, weight.shape)))  # small terms must add up
+
+    def _averages_of(self, weight: Value) -> list[Average]:
+        decay = self.config.ema
+        own = [] if decay is None else [Average(weight.name, slot(weight.name, EMA), EMA_STEP, decay)]
+        return [*own, *self.averages.get(weight.name, ())]
+
+    def _declare_averages(self, weight: Value) -> None:
+        for average in self._averages_of(weight):
+            self._declare_like(average.name, weight)
+            self._declare(average.count, INT64)
+
+    def average_statistics(self, statistics: Mapping[Value, Value]) -> Named:
+        """Builds the averages of running statistics, from their old and new values, and the counts of all averages.
+
+        These need no gradient, so they are assignments, and every form of the update shares them.
+        """
+        is_update = self.before[PENDING] + 1 >= self.config.accumulate if PENDING in self.before else None
+        after = {}
+        for old, new in statistics.items():
+            self._declare_averages(old)
+            for average in self._averages_of(old):
+                after[average.name] = Mixing.of(average, self.before, self._dtype).apply(
+                    self.before[average.name], old, new
+                )
+        counts = {average.count: None for old in (*self._groups, *statistics) for average in self._averages_of(old)}
+        after |= {count: self.before[count] + 1 for count in counts}
+        return (
+            after if is_update is None else {name: where(is_update, x, self.before[name]) for name, x in after.items()}
+        )
 
     def apply(self, grads: Mapping[Value, Cotangent]) -> UpdateResult:
         """Builds the update for these gradients."""
@@ -146,9 +208,15 @@ class Update:
             scale = where(norm < math.inf, core.op("Min", float(limit) / (norm + 1e-6), 1), 1)
 
         def rule(group: ParamGroup, dtype: DType, step: Value) -> UpdateRule:
-            return group.optimizer._rule(rates[group.lr].astype(dtype), step)
+            return group.optimizer._rule(rates[group.lr].astype(dtype), step.astype(dtype))
 
         shared_rules: dict[tuple[int, DType], UpdateRule] = {}
+
+        counts = {average.count: average for weight in grads for average in self._averages_of(weight)}
+        mixings = {count: Mixing.of(average, self.before, self._dtype) for count, average in counts.items()}
+
+        def averages(weight: Value, old: Value, new: Value) -> Named:
+            return {a.name: mixings[a.count].apply(self.before[a.name], old, new) for a in self._averages_of(weight)}
 
         def update_weight(weight: Value, g: Value) -> Named:
             group, counter = self._groups[weight], slot(weight.name, "step")
@@ -156,21 +224,26 @@ class Update:
             if not counted and (id(group), g.dtype) not in shared_rules:
                 shared_rules[id(group), g.dtype] = rule(group, g.dtype, after[STEP])
             update = rule(group, g.dtype, counted[counter]) if counted else shared_rules[id(group), g.dtype]
-            names = [slot(weight.name, kind) for kind in group.optimizer._moments]
+            old = self._master_weight(weight)
+            state = {kind: self.before[slot(weight.name, kind)] for kind in self.states[weight]}
             g = core.shaped_like(g, weight)
             g = g if scale is None else g * scale.astype(g.dtype)
-            exact, *moments = update(self._master_weight(weight), g, [self.before[name] for name in names])
+            exact, moments = apply_rule(group.optimizer, update, old, g, state)
             new = _rounded(exact, weight.dtype)
-            slots = dict(zip(names, moments, strict=True)) | counted
+            slots = {slot(weight.name, kind): moments[kind] for kind in state} | counted | averages(weight, old, exact)
             if _has_master(weight):
                 slots[slot(weight.name, MASTER)] = exact
             return {weight.name: new, **slots, _SUM: _checksum(new)}
+
+        def keep_weight(weight: Value) -> Mapping[str, Value]:
+            old = self._master_weight(weight)
+            return ChainMap(averages(weight, old, old), kept)
 
         kept, sums = self.before | self.idle | {_SUM: core.full(self._graph, (), 0, FLOAT32)}, []
         for weight, grad in grads.items():
             if slot(weight.name, "step") in self.before:
                 # As in PyTorch, a weight that only untaken branches use keeps its value, moments and step count.
-                after |= _or_else(_flag(grad), partial(update_weight, weight, grad.value), lambda: kept)
+                after |= _or_else(_flag(grad), partial(update_weight, weight, grad.value), partial(keep_weight, weight))
             else:
                 after |= update_weight(weight, grad.masked())
             sums.append(after[_SUM])
@@ -210,7 +283,7 @@ def _checksum(value: Value) -> Value:
     return value.astype(FLOAT32).sum()
 
 
-def _or_else(condition: Value, build: Callable[[], Named], otherwise: Callable[[], Named]) -> Named:
+def _or_else(condition: Value, build: Callable[[], Named], otherwise: Callable[[], Mapping[str, Value]]) -> Named:
     """Builds an If that gives the values of `build`, or else the values with the same names from `otherwise`."""
     built = cache(build)
     results = branch(condition, lambda: list(built().values()), lambda: list(map(otherwise().__getitem__, built())))
