@@ -46,6 +46,12 @@ class _Container(Module):
         """Returns the number of entries."""
         return len(self._entries)
 
+    def __setattr__(self, name: str, item: Any) -> None:
+        if isinstance(item, Module) or name in self._entries:
+            self._put(name, item)
+        else:
+            super().__setattr__(name, item)
+
     def __getattr__(self, name: str) -> Any:
         """Gives the entries as attributes too."""
         return self._entries[name] if name in self._entries else super().__getattr__(name)  # type: ignore[misc]

@@ -89,8 +89,10 @@ _signature = cache(inspect.signature)
 
 
 def _usage(kind: str, init: Callable[..., None], given: Container[str]) -> str:
-    if "dim" in given:
-        return "Write axis= for PyTorch's dim="
+    if "inplace" in given:
+        return "A value never changes, so leave out inplace="
+    if "device" in given or "dtype" in given:
+        return _DEVICES
     if kind in _LEFT_OUT:
         return f"The input gives its own size, and options go by keyword: {_LEFT_OUT[kind]}"
     parameters = [p.replace(annotation=p.empty) for p in _signature(init).parameters.values()][1:]

@@ -155,6 +155,11 @@ class BuiltIn(Module, ABC):
         if x.shape is None or x.ndim != rank:
             self._fail(f"needs an input of the form {layout}, not {x._type}. Reshape it")
 
+    def _spatial_rank(self, x: Value) -> int:
+        if x.shape is None or x.ndim < 3:
+            self._fail(f"needs an input of the form [batch, channels, *spatial], not {x._type}. Reshape it")
+        return x.ndim - 2
+
     def _fixed_sizes(self, x: Value, axes: Sequence[int], layout: str, min_rank: int) -> list[int]:
         """Returns the sizes of `x` along `axes`. They must be fixed, since the shapes of the weights depend on them."""
         if x.shape is None or x.ndim < min_rank:
@@ -206,6 +211,9 @@ class WeightlessLayer(Layer):
     """A layer that has no weights."""
 
     _HAS_WEIGHTS = False
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__(name)
 
     def _build(self, x: Value) -> None:
         """There is nothing to declare."""

@@ -1,4 +1,4 @@
-"""GroupNorm, LayerNorm and RMSNorm."""
+"""GroupNorm, InstanceNorm, LayerNorm and RMSNorm."""
 
 from __future__ import annotations
 
@@ -68,6 +68,32 @@ class GroupNorm(Layer):
         return (
             y * per_channel(self._weights["weight"], x) + per_channel(self._weights["bias"], x) if self._affine else y
         )
+
+
+class InstanceNorm(GroupNorm):
+    """Normalizes each channel of each sample of `[batch, channels, *spatial]`. It has no running statistics.
+
+    The arguments are as for `GroupNorm`, but there are no weights by default.
+
+    Example:
+        >>> nn.InstanceNorm()(Builder().input("x", "float32", ["N", 6, 8, 8])).shape
+        ('N', 6, 8, 8)
+    """
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-5,
+        affine: bool = False,
+        weight_init: Init | None = None,
+        bias_init: Init | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(1, eps=eps, affine=affine, weight_init=weight_init, bias_init=bias_init, name=name)
+
+    def _build(self, x: Value) -> None:
+        (self._groups,) = self._fixed_sizes(x, [1], "[batch, channels, *spatial]", 3)
+        super()._build(x)
 
 
 class _TrailingNorm(Layer):

@@ -40,12 +40,28 @@ class Dropout(WeightlessLayer):
     """
 
     def __init__(self, p: float = 0.5, *, name: str | None = None) -> None:
-        super().__init__(name)
+        super().__init__(name=name)
         self._p = check_fraction("p", p)
 
     def _forward(self, x: Value) -> Value:
         self._check_float(x.dtype)
         return dropout(x, self._p)
+
+
+class ChannelDropout(Dropout):
+    """Like `Dropout`, for whole channels of `[batch, channels, *spatial]`: PyTorch's Dropout1d, 2d and 3d.
+
+    Example:
+        >>> b = Builder()
+        >>> y = b.run(nn.ChannelDropout(0.5)(b.constant(np.ones((1, 50, 2)))), training=True)
+        >>> set(y.sum(2).ravel().tolist())
+        {0.0, 4.0}
+    """
+
+    def _forward(self, x: Value) -> Value:
+        self._check_float(x.dtype)
+        sizes = [*core.dims(x)[:2], *[1] * self._spatial_rank(x)]
+        return _if_training(x, lambda x: x * dropout(core.full(x._graph, sizes, 1, x.dtype), self._p), x._graph.read)
 
 
 def dropout(x: Value, p: float) -> Value:

@@ -98,6 +98,14 @@ def test_a_sequential_of_own_modules_names_by_position(b, x):
     assert {"0.weight", "1.fc.weight", "2.fc.weight"} < b.params.keys()
 
 
+def test_the_entries_of_a_container_can_be_replaced(b, x):
+    net = nn.Sequential({"body": nn.ReLU(), "act": nn.Tanh(), "head": nn.Linear(9)})
+    net.head, net[-2] = nn.Linear(2, bias=False), nn.Identity()
+    assert net(x).shape == ("N", 2)
+    assert [type(layer).__name__ for layer in net] == ["ReLU", "Identity", "Linear"]
+    assert list(b.params) == ["head.weight"]
+
+
 def test_modules_that_are_added_late(b, x):
     def forward(self, x):
         if not self.layers:

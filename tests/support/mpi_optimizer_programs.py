@@ -2,12 +2,13 @@
 
 import numpy as np
 from custom_optimizers import Lamb
+from loss_cases import LOSSES
 from mpi4py import MPI
 from numpy.testing import assert_allclose
 
 from builder import Builder, Trainer, Value, losses, nn, optim
 
-LOSSES = {
+CASES = LOSSES | {
     "a target network": lambda z, x, label: losses.mse_loss(z, x) + losses.mse_loss(z, optim.averaged(z, 0.5)),
 }
 
@@ -31,7 +32,7 @@ def averaged_statistics():
     assert_allclose(trainer.ema_weights()["norm.running_mean"], 0.75 * 0.4)
 
 
-for label, loss_of in LOSSES.items():
+for label, loss_of in CASES.items():
     alone, together = trained(loss_of, None), trained(loss_of, MPI.COMM_WORLD)
     for name, array in alone.items():
         assert_allclose(together[name], array, rtol=1e-8, atol=1e-12, err_msg=f"{label}: {name}")

@@ -1,4 +1,4 @@
-"""Losses. Those of 16-bit floats are computed in float32, and rounded once at the end."""
+"""Losses of probabilities: cross-entropies and the Kullback-Leibler divergence."""
 
 from __future__ import annotations
 
@@ -12,31 +12,9 @@ from builder._ir.dim import size_of
 from builder._ir.literals import lift
 from builder._ir.value import Operand, Value
 from builder._util.arguments import check_fraction
+from builder.losses._common import Reduction, cast_like, checked_target, reduced, widened_operand
 from builder.losses._shapes import fail, names_other_axis, require_broadcastable, require_shape
-from verify._exports import at_least_float32, is_float
-
-Reduction = Literal["mean", "sum", "none"]
-
-
-def mse_loss(input: Value, target: Operand, *, reduction: Reduction = "mean") -> Value:
-    """Computes the squared error between `input` and `target`.
-
-    Args:
-        input: The predictions.
-        target: Has the shape of `input`, or is one number. It is never broadcast otherwise.
-        reduction: "mean" or "sum" gives a scalar, and "none" the error of each element.
-
-    Raises:
-        BuildError: The target has another shape.
-
-    Example:
-        >>> b = Builder()
-        >>> float(b.run(losses.mse_loss(b.constant([1.0, 2.0]), [1.0, 4.0])))
-        2.0
-    """
-    with core.graph_of(input).journal:
-        error = widened(input) - _checked_target(input, target)
-        return _cast_like(_reduce(error * error, reduction), input)
+from verify._exports import is_float
 
 
 def binary_cross_entropy_with_logits(
@@ -65,13 +43,13 @@ def binary_cross_entropy_with_logits(
         0.693
     """
     with core.graph_of(input).journal:
-        logits, target = widened(input), _checked_target(input, target)
+        logits, target = widened(input), checked_target(input, target)
         # Both sides of each `where` are exact at 0, where relu and abs would lose the gradient.
         positive = logits > 0
         tail = _log1p(where(positive, -logits, logits).exp())
         if_one, if_zero = where(positive, 0, -logits) + tail, where(positive, logits, 0) + tail
         losses = target * _apply_weight(if_one, "pos_weight", pos_weight, input) + (1 - target) * if_zero
-        return _cast_like(_reduce(_apply_weight(losses, "weight", weight, input), reduction), input)
+        return cast_like(reduced(_apply_weight(losses, "weight", weight, input), reduction), input)
 
 
 def cross_entropy(
@@ -106,22 +84,82 @@ def cross_entropy(
     """
     graph = core.graph_of(input)
     with graph.journal:
-        if axis is None and input.ndim > 2:
-            fail(input, f"the logits are {input._type}. Say where the classes are, with axis=1 or axis=-1")
-        axis = core.normal_axis(input, -1 if axis is None else axis)
+        axis = _class_axis(input, axis)
         smoothing = check_fraction("label_smoothing", label_smoothing)
         target, logs = lift(graph, target), widened(input).log_softmax(axis)
         weights = None if weight is None else _class_weights(input, axis, weight)
         if is_float(target.dtype):
             losses = _probability_losses(-logs, _checked_probabilities(input, target), axis, weights, smoothing)
-            return _cast_like(_reduce(losses, reduction), input)
-        losses, counted = _label_losses(
-            logs, _checked_labels(input, axis, target), axis, weights, ignore_index, smoothing
-        )
-        if reduction != "mean":
-            return _cast_like(_reduce(losses, reduction), input)
-        total = counted.sum()
-        return _cast_like(losses.sum() / where(total == 0, 1, total), input)
+            return cast_like(reduced(losses, reduction), input)
+        labels = _checked_labels(input, axis, target)
+        return cast_like(_label_loss(logs, labels, axis, weights, ignore_index, smoothing, reduction), input)
+
+
+def nll_loss(
+    input: Value,
+    target: Operand,
+    *,
+    axis: int | None = None,
+    weight: Operand | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Value:
+    """Computes the negative log-likelihood: minus the log-probability in `input` of each integer label in `target`.
+
+    The other arguments are as for `cross_entropy`, which is this loss after a `log_softmax`.
+
+    Example:
+        >>> b = Builder()
+        >>> float(b.run(losses.nll_loss(b.constant([[-2.0, -0.25]]), [1])))
+        0.25
+    """
+    graph = core.graph_of(input)
+    with graph.journal:
+        axis, target = _class_axis(input, axis), lift(graph, target)
+        if is_float(target.dtype):
+            fail(input, f'the target is {target._type}. Give integer labels (.astype("int64")), or use kl_div')
+        weights = None if weight is None else _class_weights(input, axis, weight)
+        labels = _checked_labels(input, axis, target)
+        return cast_like(_label_loss(widened(input), labels, axis, weights, ignore_index, 0, reduction), input)
+
+
+def kl_div(
+    input: Value, target: Operand, *, reduction: Reduction | Literal["batchmean"] = "mean", log_target: bool = False
+) -> Value:
+    """Computes `target * (log(target) - input)`, the terms of the Kullback-Leibler divergence.
+
+    Args:
+        input: Log-probabilities.
+        target: Probabilities, of the shape of `input`. One of 0 costs nothing, whatever the input.
+        reduction: "batchmean" divides the sum by the size of axis 0, which gives the divergence of a row. "mean"
+            divides it by the number of elements, as in PyTorch. "sum" and "none" are as for `mse_loss`.
+        log_target: Whether `target` holds log-probabilities too.
+
+    Raises:
+        BuildError: The target has another shape.
+
+    Example:
+        >>> b = Builder()
+        >>> logs = b.constant([[0.5, 0.5]]).log()
+        >>> round(float(b.run(losses.kl_div(logs, [[1.0, 0.0]], reduction="batchmean"))), 3)
+        0.693
+    """
+    with core.graph_of(input).journal:
+        if reduction not in ("batchmean", "mean", "sum", "none"):
+            fail(input, f"reduction is {reduction!r}. Choose 'batchmean', 'mean', 'sum' or 'none'")
+        target = checked_target(input, target)
+        is_zero = target == (-math.inf if log_target else 0)
+        logs = where(is_zero, 0, target) if log_target else where(is_zero, 1, target).log()
+        losses = (target.exp() if log_target else target) * (logs - where(is_zero, 0, widened(input)))
+        if reduction != "batchmean":
+            return cast_like(reduced(losses, reduction), input)
+        return cast_like((losses.sum(list(range(1, losses.ndim))) if losses.ndim > 1 else losses).mean(), input)
+
+
+def _class_axis(input: Value, axis: int | None) -> int:
+    if axis is None and input.ndim > 2:
+        fail(input, f"the logits are {input._type}. Say where the classes are, with axis=1 or axis=-1")
+    return core.normal_axis(input, -1 if axis is None else axis)
 
 
 def _log1p(x: Value) -> Value:
@@ -138,10 +176,15 @@ def _probability_losses(neg_logs: Value, target: Value, axis: int, weights: Valu
     return (_apply_class_weights(where(masked, 0, neg_logs), axis, weights) * target).sum(axis)
 
 
-def _label_losses(
-    logs: Value, labels: Value, axis: int, weights: Value | None, ignore_index: int, smoothing: float
-) -> tuple[Value, Value]:
-    """Returns each label's loss, and the weight with which that loss counts in a mean."""
+def _label_loss(
+    logs: Value,
+    labels: Value,
+    axis: int,
+    weights: Value | None,
+    ignore_index: int,
+    smoothing: float,
+    reduction: Reduction,
+) -> Value:
     classes = core.dims(logs)[axis]
     valid = labels != ignore_index
     indices = core.guarded_indices(where(valid, labels, 0), classes)
@@ -153,7 +196,10 @@ def _label_losses(
         losses = losses * counted
     if smoothing:
         losses = losses * (1 - smoothing) - _apply_class_weights(logs, axis, weights).mean(axis) * smoothing
-    return where(valid, losses, 0), counted
+    if reduction != "mean":
+        return reduced(where(valid, losses, 0), reduction)
+    losses, total = where(valid, losses, 0), counted.sum()
+    return losses.sum() / where(total == 0, 1, total)
 
 
 def _checked_probabilities(logits: Value, target: Value) -> Value:
@@ -173,7 +219,7 @@ def _checked_labels(logits: Value, axis: int, labels: Value) -> Value:
 
 def _class_weights(logits: Value, axis: int, weight: Operand) -> Value:
     sizes = core.dims(logits)
-    weights, shape = _widened_operand(logits, weight), tuple(map(size_of, sizes))
+    weights, shape = widened_operand(logits, weight), tuple(map(size_of, sizes))
     problem = (
         f"weight is {weights._type}. Give one number for each of the {sizes[axis]} classes. "
         'To weigh rows, multiply the losses of reduction="none"'
@@ -187,31 +233,7 @@ def _apply_class_weights(neg_logs: Value, axis: int, weights: Value | None) -> V
     return neg_logs if weights is None else neg_logs * weights.unsqueeze(list(range(1, neg_logs.ndim - axis)))
 
 
-def _checked_target(input: Value, target: Operand) -> Value:
-    """Returns `target` as a float value. It must be one number, or have the shape of `input`."""
-    target = _widened_operand(input, target)
-    if target.shape == ():
-        return target
-    problem = f"the input is {input._type}, but the target is {target._type}. Give them one shape, with .reshape"
-    return require_shape(target, op("Shape", input) if input.shape is None else core.dims(input), problem)
-
-
 def _apply_weight(losses: Value, name: str, weight: Operand | None, input: Value) -> Value:
     if weight is None:
         return losses
-    return core.shaped_like(losses * require_broadcastable(name, _widened_operand(input, weight), input), losses)
-
-
-def _widened_operand(input: Value, operand: Operand) -> Value:
-    dtype = at_least_float32(input.dtype) if is_float(input.dtype) else input.dtype
-    return widened(lift(input._graph, operand, dtype))
-
-
-def _reduce(losses: Value, reduction: Reduction) -> Value:
-    if reduction not in ("mean", "sum", "none"):
-        fail(losses, f"reduction is {reduction!r}. Choose 'mean', 'sum' or 'none'")
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
-
-
-def _cast_like(loss: Value, input: Value) -> Value:
-    return loss.astype(input.dtype) if is_float(input.dtype) else loss
+    return core.shaped_like(losses * require_broadcastable(name, widened_operand(input, weight), input), losses)
