@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from contrib_nodes import check_node, normal
+from contrib_nodes import check_node, normal, softmax
 
 erf = np.vectorize(math.erf)
 SYMBOLS = {2: "N", 3: "T"}
@@ -180,3 +180,35 @@ def test_group_norms():
     inputs = [normal(2, 3, 4, 8), BIAS, normal(8, seed=1), normal(2, 8), normal(8, seed=2)]
     check_node("GroupNorm", plain, inputs[:3], {"groups": 2, "activation": 0}, kernel=False, symbols=SYMBOLS)
     check_node("SkipGroupNorm", with_skip, inputs, {"groups": 2, "activation": 1}, kernel=False, symbols=SYMBOLS)
+
+
+def swiglu(h):
+    gate, linear = np.minimum(h[::2], 1), np.clip(h[1::2], -1, 1)
+    return gate * sigmoid(1.5 * gate) * (linear + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("activate", "attrs"),
+    [
+        (lambda h: np.maximum(h, 0), {}),
+        (fast_gelu, {"activation_type": "gelu", "k": 2}),
+        (lambda h: h * sigmoid(h), {"activation_type": "silu", "k": 2, "normalize_routing_weights": 1}),
+        (lambda h: h, {"activation_type": "identity", "k": 4}),
+        (swiglu, {"activation_type": "swiglu", "swiglu_fusion": 1, "k": 3, "swiglu_limit": 1.0}),
+    ],
+)
+def test_mixture_of_experts(activate, attrs):
+    def define(x, logits, up, up_bias, down, down_bias):
+        rows = []
+        for token, shares in zip(x.reshape(6, 8), softmax(logits), strict=True):
+            chosen = np.argsort(-shares)[: attrs.get("k", 1)]
+            shares = shares / (shares[chosen].sum() if attrs.get("normalize_routing_weights") else 1)
+            rows.append(
+                sum(shares[e] * (down[e] @ activate(up[e] @ token + up_bias[e]) + down_bias[e]) for e in chosen)
+            )
+        return np.reshape(rows, x.shape)
+
+    inner = 10 if activate is swiglu else 5
+    inputs = [X, normal(6, 4), normal(4, inner, 8) / 2, normal(4, inner), normal(4, 8, 5) / 2, normal(4, 8)]
+    attrs = attrs | ({"activation_alpha": 1.5, "activation_beta": 0.5} if activate is swiglu else {})
+    check_node("MoE", define, inputs, attrs, symbols=SYMBOLS | {6: "tokens"})
