@@ -4,6 +4,7 @@ import math
 import os
 import re
 import stat
+import sys
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
@@ -71,7 +72,7 @@ class ModelFile:
             if stays_packed:
                 return cast(Array, PackedArray(data, dtype, tuple(tensor.dims)))
             if not is_packed:
-                return data.view(dtype.newbyteorder("<") if dtype.kind in "iufc" else dtype).reshape(tensor.dims)
+                return data.view(dtype if sys.byteorder == "little" else dtype.newbyteorder("<")).reshape(tensor.dims)
             tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
         try:
             return numpy_helper.to_array(tensor)

@@ -30,7 +30,7 @@ def store_outside(arrays: Mapping[str, Array]) -> Iterator[onnx.TensorProto]:
 def bind_constants(written: Writer, options: Any) -> tuple[dict[str, Value], list[Array]]:
     """Turns each external initializer of the model into an input, or tells `options` where its bytes are.
 
-    Returns the constants to feed by name, and the bytes that must last until the session is open.
+    Returns the constants to feed by name, and the bytes that must last as long as the session.
     """
     graph, fed, files = written.model.graph, {}, {}
     readers: dict[str, list[onnx.NodeProto]] = {tensor.name: [] for tensor in graph.initializer if is_external(tensor)}
@@ -53,8 +53,12 @@ def bind_constants(written: Writer, options: Any) -> tuple[dict[str, Value], lis
             tensor.name = f"<constant {index}>"
             for node in packers:
                 node.input[:] = [tensor.name if each == name else each for each in node.input]
-        files[tensor.external_data[0].value] = raw_data(constant._array)
+        # The optimizer may fuse other nodes into an initializer in place, so only packed weights are lent.
+        is_lent = packers and all(node.op_type == "MatMulNBits" and node.input[1] == tensor.name for node in packers)
+        data = raw_data(constant._array)
+        files[tensor.external_data[0].value] = data if is_lent else data.copy()
     if files:
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         buffers = list(files.values())
         options.add_external_initializers_from_files_in_memory(list(files), buffers, [data.size for data in buffers])
     return fed, list(files.values())

@@ -17,6 +17,7 @@ from builder._runtime.session import Session
 from verify._exports import Array
 
 _MAX_SESSIONS = 8
+_MAX_COPIED_BYTES = 2**27  # of constants, in the sessions other than the latest
 
 
 class Evaluator:
@@ -47,6 +48,8 @@ class Evaluator:
             graph, cut = self._graph, Cut(self._graph, values, fed)
             rewrites = [*folding(graph, training=training), *([cut] if fed else [])]
             folded = run_pass(graph, values, rewrites, custom_gradients=training)
+            while sum(session.copied_bytes for session, _ in self._sessions.values()) > _MAX_COPIED_BYTES:
+                del self._sessions[next(iter(self._sessions))]
             self._sessions[key] = Session(folded.graph, folded.outputs), cut
             if len(self._sessions) > _MAX_SESSIONS:
                 del self._sessions[next(iter(self._sessions))]

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from verify._exports import Array, DType, elem_type, raw_data, tensor_dtypes
+from verify._exports import Array, DType, elem_type, raw_data
 
 _NUMPY_TYPES = frozenset(range(TensorProto.FLOAT, TensorProto.BFLOAT16))
 
 
 def is_narrow(dtype: DType) -> bool:
     """Whether it is bfloat16, a float of 8 bits or fewer, or an integer of under 8."""
-    return dtype.isbuiltin == 2 and dtype in tensor_dtypes().values()
+    return dtype.type.__module__ == "ml_dtypes"
 
 
 def storage_dtype(dtype: DType) -> DType:

@@ -97,7 +97,7 @@ def output_name(position: int) -> str:
 class Session:
     """A session that computes `outputs`. Weights are fed at every run, so it always sees their latest values.
 
-    It feeds its large `constants` itself.
+    It feeds its large `constants` itself. Of the others it holds a copy, of about `copied_bytes`.
     """
 
     def __init__(
@@ -119,7 +119,8 @@ class Session:
         options = session_options(threads)
         if library:
             options.register_custom_ops_library(str(library))
-        self.constants, _in_use = bind_constants(written, options)
+        self.constants, self._initializers = bind_constants(written, options)
+        self.copied_bytes = sum(data.size for data in self._initializers)
         expand_weights_late(written, self.constants)
         fed = {value.name: value for value in written.inputs} | self.constants
         self._narrow = [name for name, value in fed.items() if is_narrow(value.dtype)]

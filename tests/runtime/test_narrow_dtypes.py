@@ -85,7 +85,7 @@ def test_a_network_in_bfloat16_trains_as_in_float32():
         b = Builder(opset=22)
         x = b.input("x", dtype, ["N", 2, 6, 6])
         h = nn.BatchNorm()(nn.Conv(4, 3)(x)).relu().reshape(-1, 4, 16)
-        h = nn.MultiheadAttention(2, batch_first=True)(nn.LayerNorm()(h)).gelu().mean(1)
+        h = nn.MultiheadAttention(2, batch_first=True)(*[nn.LayerNorm()(h)] * 3)[0].gelu().mean(1)
         loss = losses.cross_entropy(nn.Linear(2)(nn.Dropout(0.1)(h)), b.input("label", "int64", ["N"]))
         images = np.random.default_rng(0).normal(size=(32, 2, 6, 6))
         trainer = Trainer(loss, optim.Adam(0.01), clip_norm=1.0)
