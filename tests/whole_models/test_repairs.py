@@ -15,9 +15,8 @@ from builder._cli import main
 def model_of(opset, shape, nodes, rank=None):
     stored, _, nodes = nodes.rpartition("|")
     result = ",".join("?" * (len(shape) if rank is None else rank))
-    return onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["" : {opset}]> g (float{shape} x) => (float[{result}] y) <{stored}> {{{nodes}}}'
-    )
+    header = f'<ir_version: 8, opset_import: ["" : {opset}]>'
+    return onnx.parser.parse_model(f"{header} g (float{shape} x) => (float[{result}] y) <{stored}> {{{nodes}}}")
 
 
 def centred(x, axes):
@@ -39,20 +38,31 @@ def pairs(x):
 
 IMAGE = [2, 2, 3, 4]
 BREACHES = {
-    "layer norm": (14, [2, 3], "float[3] w={1,2,3} | y=LayerNormalization<epsilon=0.0>(x,w)", lambda x: standardized(x, 1) * [1, 2, 3]),
+    "layer norm": (
+        14,
+        [2, 3],
+        "float[3] w={1,2,3} | y=LayerNormalization<epsilon=0.0>(x,w)",
+        lambda x: standardized(x, 1) * [1, 2, 3],
+    ),
     "group norm": (
-        18, [1, 4, 3], "float[2] s={1,2} | y=GroupNormalization<num_groups=2,epsilon=0.0>(x,s,s)",
+        18,
+        [1, 4, 3],
+        "float[2] s={1,2} | y=GroupNormalization<num_groups=2,epsilon=0.0>(x,s,s)",
         lambda x: ((standardized(x.reshape(2, 6), 1) + 1) * [[1], [2]]).reshape(x.shape),
     ),
     "early mvn": (8, IMAGE, "y=MeanVarianceNormalization(x)", lambda x: standardized(x, (0, 2, 3))),
     "early mvn, mean only": (
-        8, IMAGE, "y=MeanVarianceNormalization<across_channels=1,normalize_variance=0>(x)", lambda x: centred(x, None),
+        8,
+        IMAGE,
+        "y=MeanVarianceNormalization<across_channels=1,normalize_variance=0>(x)",
+        lambda x: centred(x, None),
     ),
     "stft": (17, [2, 9], "int64 s={2}, int64 n={4} | y=STFT(x,s,,n)", spectrum),
     "stft of any length": (17, [2, -1], "int64 s={2}, int64 n={4} | y=STFT(x,s,,n)", spectrum),
     "trilu": (14, [3, 3], "int64[1] k={1} | y=Trilu(x,k)", lambda x: np.triu(x, 1)),
     "trilu in a branch": (
-        14, [3, 3],
+        14,
+        [3, 3],
         """int64[1] k={1}, float z={-99} | s=ReduceSum<keepdims=0>(x) c=Greater(s,z)
         y=If(c)<then_branch=a()=>(float[3,3] p){p=Trilu(x,k)}, else_branch=b()=>(float[3,3] q){q=Neg(x)}>""",
         lambda x: np.triu(x, 1),
@@ -73,18 +83,26 @@ BREACHES = {
     "image scaler": (8, IMAGE, "y=ImageScaler<scale=2.0,bias=[1.0,2.0]>(x)", lambda x: 2 * x + [[[1]], [[2]]]),
     "crop": (8, IMAGE, "y=Crop<border=[2,1,1,0]>(x)", lambda x: x[:, :, 1:, 2:3]),
     "dynamic slice": (9, [4], "int64[1] a={1}, int64[1] b={3} | y=DynamicSlice(x,a,b)", lambda x: x[1:3]),
-}  # fmt: skip
+}
 
 MISREAD_BY_ONNX = {
     "mvn": (19, IMAGE, "y=MeanVarianceNormalization(x)", lambda x: standardized(x, (0, 2, 3))),
     "size of -1": (13, [1, 1, -1], "y=MaxPool<kernel_shape=[2]>(x)", pairs),
-    "einsum": (14, [1, 2], 'float[2,2] w={1,2,3,4} | y=Einsum<equation="ij,ij->ij">(x,w)', lambda x: x * [[1, 2], [3, 4]]),
+    "einsum": (
+        14,
+        [1, 2],
+        'float[2,2] w={1,2,3,4} | y=Einsum<equation="ij,ij->ij">(x,w)',
+        lambda x: x * [[1, 2], [3, 4]],
+    ),
     "einsum's diagonal": (
-        14, [2, 1, 1], 'float[3] w={1,2,3} | y=Einsum<equation="...ii,i->i...">(x,w)', lambda x: x[:, 0, 0] * [[1], [2], [3]],
+        14,
+        [2, 1, 1],
+        'float[3] w={1,2,3} | y=Einsum<equation="...ii,i->i...">(x,w)',
+        lambda x: x[:, 0, 0] * [[1], [2], [3]],
     ),
     "empty axes": (13, [1, 3, 1], "int64[0] k={} | t=Squeeze(x,k) y=Neg(t)", lambda x: -x.ravel()),
     "empty axes attribute": (11, [1, 3, 1], "t=Squeeze<axes:ints=[]>(x) y=Neg(t)", lambda x: -x.ravel()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", BREACHES | MISREAD_BY_ONNX)
