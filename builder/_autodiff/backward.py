@@ -9,6 +9,7 @@ from builder._autodiff.cotangent import Cotangent, align
 from builder._autodiff.custom import apply_rule
 from builder._autodiff.flow import sources
 from builder._autodiff.loop import through_loop
+from builder._autodiff.parts import Parts
 from builder._ir.array import core
 from builder._ir.branches import filler, join
 from builder._ir.graph import BASE_OPSET, Graph
@@ -61,7 +62,15 @@ class _BackwardPass:
 
     def propagate(self, totals: Cotangents, *frames: Frame) -> None:
         """Sends the cotangents of each node's outputs to its inputs, from the last node of `frames` to the first."""
+        parts = Parts()
+
+        def complete(values: Sequence[Value]) -> None:
+            for value in values:
+                for g in parts.release(value):
+                    self.accumulate(totals, value, g)
+
         for node in reversed(self._live.nodes_in(*frames)):
+            complete(node.outputs)
             arrived = {y: totals[y] for y in node.outputs if y in totals and y in self._passing}
             if not arrived:
                 continue
@@ -69,9 +78,11 @@ class _BackwardPass:
                 with self._graph.deriving(node.origin.part_of(node.op)):
                     contributions = self._through_if(node, arrived) if node.branches else self._through(node, arrived)
                     for value, g in contributions:
-                        self.accumulate(totals, value, g)
+                        if not parts.hold(value, g):
+                            self.accumulate(totals, value, g)
             except Unsupported as error:
                 raise MissingGradientError(f"{node} has no gradient. {error}") from None
+        complete(parts.values)
 
     def _through(self, node: Node, arrived: Cotangents) -> list[tuple[Value, Cotangent]]:
         aligned = align(list(arrived.values()))

@@ -22,6 +22,11 @@ def scatter_along(
     )
 
 
+def place_along(g: Value, start: int | Value, axis: int, size: Any) -> Value:
+    """Zeros with `size` along `axis`, in which `g` lies from `start` on. It is far faster than a scatter."""
+    return g.pad([start, size - core.dims(g)[axis] - start], axes=[axis])
+
+
 def scatter_into_zeros(
     shape: Value | core.Dims, indices: Value, g: Value, axis: int, repeats: bool, failure_message: str | None
 ) -> Value:

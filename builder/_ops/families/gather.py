@@ -9,9 +9,10 @@ from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops import traits
 from builder._ops.common import positions_along, ranked
 from builder._ops.gradients import gradient
-from builder._ops.scatter_add import by_tracing, scatter_along, scatter_into_zeros
+from builder._ops.scatter_add import by_tracing, place_along, scatter_along, scatter_into_zeros
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_input, known_rank, up_to
 
 # Gradients
@@ -24,6 +25,29 @@ def _may_repeat(indices: Value, size: Any) -> bool:
     return bool(indices.size != 1)
 
 
+def _counts_up(node: Node) -> bool:
+    """Whether the node is a Range of consecutive numbers, none of them negative."""
+    return node.op == "Range" and node.operands[2]._type.numbers == (1,) and min(node.x._type.numbers or [-1]) >= 0
+
+
+def _start_of_range(node: Node, size: Any) -> int | Value | None:
+    """The first position that a Gather picks, if it is known to pick a range, as a slice does."""
+    indices = source = node.operands[1]
+    while source._node and source._node.op in traits.VIEWS:
+        source = source._node.x
+    known, made = indices._type.numbers if source._array is None else source._array.ravel(), source._node
+    if known is not None and len(known):
+        if (np.diff(known) != 1).any() or known[0] < 0 <= known[-1]:
+            return None
+        if isinstance(size, int) and -size <= known[0] and known[-1] < size:
+            return int(known[0]) % size
+    elif not (made and _counts_up(made)):
+        return None
+    # This Gather fails on an index that is out of range, as the node would.
+    positions = op("Gather", core.arange(indices._graph, size), indices.ravel())
+    return core.on_failure(positions, node.failure_message)[:1].sum()
+
+
 @gradient("Gather")
 def gather(node: Node, g: Value) -> Value:
     data, indices = node.operands
@@ -32,6 +56,8 @@ def gather(node: Node, g: Value) -> Value:
     axis, sizes = core.normal_axis(data, node.attr("axis")), core.dims(data)
     if indices.shape is None or indices.ndim != 1:
         g = g.reshape([*sizes[:axis], indices.size, *sizes[axis + 1 :]])
+    if (start := _start_of_range(node, sizes[axis])) is not None:
+        return place_along(g, start, axis, sizes[axis])
     repeats = _may_repeat(indices, sizes[axis])
     return scatter_along(g, indices, axis, sizes[axis], repeats=repeats, failure_message=node.failure_message)
 

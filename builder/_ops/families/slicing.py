@@ -11,7 +11,7 @@ from builder._ir.value import Value
 from builder._ops.common import elements, fits_an_attribute
 from builder._ops.decompositions import decomposition
 from builder._ops.gradients import gradient
-from builder._ops.scatter_add import by_tracing, scatter_along
+from builder._ops.scatter_add import by_tracing, place_along, scatter_along
 from builder._ops.versions import Rewritten, Unsupported, down_from, emit_at, known_input, known_rank, up_to
 from verify._exports import INT64
 
@@ -38,10 +38,14 @@ def slice_(node: Node, g: Value) -> Value:
     for axis, start, end, step in zip(axes, *cuts, strict=True):
         size = core.dims(x)[axis]
         if all(isinstance(number, int) for number in (start, end, step, size)) and step == 1:
-            kept = range(size)[start:end]
-            g = g.pad([kept.start, size - kept.start - len(kept)], axes=[axis])
+            g = place_along(g, range(size)[start:end].start, axis, size)
+            continue
+        positions = op("Slice", core.arange(g._graph, size), [start], [end], [0], [step])
+        if isinstance(step, int) and step == 1:
+            g = place_along(g, positions[:1].sum(), axis, size)
+        elif isinstance(step, int) and step == -1:
+            g = place_along(shapes.flip(g, [axis]), positions[-1:].sum(), axis, size)
         else:
-            positions = op("Slice", core.arange(g._graph, size), [start], [end], [0], [step])
             g = scatter_along(g, positions, axis, size, repeats=False)
     return g
 
