@@ -9,6 +9,7 @@ from builder._ir.copy import Copy
 from builder._ir.graph import Graph
 from builder._ir.outputs import read_named
 from builder._ir.value import Value
+from builder._onnx.checker import full_check
 from builder._onnx.convert import write
 from builder._onnx.header import all_nodes
 from builder._onnx.writer import Store, embed
@@ -74,7 +75,7 @@ def checked_model(
 def _check(model: onnx.ModelProto) -> None:
     """onnx's checker infers shapes last. Its inference is wrong for some valid nodes, so our check decides then."""
     try:
-        onnx.checker.check_model(model, full_check=True)
+        full_check(model)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         if isinstance(error, onnx.checker.ValidationError) or any(f.severity == "error" for f in check(model)):
             raise BuildError(f"onnx.checker refuses the model: {error}") from error
