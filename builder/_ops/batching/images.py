@@ -17,7 +17,7 @@ from verify._exports import INT64, read_windows
 
 
 @batching("AveragePool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "LpPool")
-@batching("Col2Im", "DepthToSpace", "SpaceToDepth", "STFT")
+@batching("Col2Im", "ConvInteger", "QLinearConv", "DepthToSpace", "SpaceToDepth", "STFT")
 @batching("GroupNormalization", "InstanceNormalization", "LRN")
 def merge_batches(call: Call) -> Results:
     return call.unmerged(call.emit(call.merged(0), *call.inputs[1:])[0]) if call.maps_only(0) else None

@@ -26,6 +26,13 @@ def _matmul(call: Call) -> Results:
     return (a @ b).squeeze([axis for axis, own in ((-2, left), (-1, right)) if own == 1])
 
 
+@batching("MatMulInteger", "QLinearMatMul")
+def _quantized_matmul(call: Call) -> Results:
+    weight, zero_point = (1 if call.node.op == "MatMulInteger" else 3), call.optional(2)
+    whole = zero_point is None or zero_point.size == 1  # and not one for each row of the left matrix
+    return call.emit(*call.inputs) if call.maps_only(0) and whole and call.rank(weight) == 2 <= call.rank() else None
+
+
 @batching("Gemm")
 def _gemm(call: Call) -> Results:
     node, has_bias = call.node, call.optional(2) is not None
