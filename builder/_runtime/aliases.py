@@ -22,7 +22,17 @@ def check_weights(weights: Weights, given: Mapping[str, Any], strict: bool) -> d
     named = resolve_aliases(given, weights.arrays, aliases)
     optional = {name for average in weights.averages.values() for name in (average.name, average.count)}
     absent = optional.difference(named) if isinstance(named, Mapping) else ()
-    return check_arrays(named, {name: array for name, array in weights.arrays.items() if name not in absent}, strict)
+    return check_named(named, {name: array for name, array in weights.arrays.items() if name not in absent}, strict)
+
+
+def check_named(given: Mapping[str, Any], current: Mapping[str, Array], strict: bool) -> dict[str, Array]:
+    """Like `check_arrays`, with the likeliest cause for names that the model lacks."""
+    try:
+        return check_arrays(given, current, strict)
+    except FeedError as error:
+        if str(error).startswith("The names do not match: [] are missing"):
+            raise FeedError(f"{error} A layer has no weights until its first call.") from None
+        raise
 
 
 def resolve_aliases(

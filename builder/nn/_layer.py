@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from builder.nn._tree import UninitializedWeight, constructing, open_calls
 from builder.nn.init import Init, _initial_array
 from verify._exports import Array, DType, Type, is_float, shapes_differ
 
+# The weights of the recurrent layers and of attention.
+_PROJECTION = re.compile(r"(weight|bias)_(ih|hh)_l\d+(_reverse)?|(in|q|k|v)_proj_(weight|bias)")
+
 
 class BuiltIn(Module, ABC):
     """The base of the built-in layers. A subclass's `forward` calls `_build_once`."""
@@ -41,7 +45,7 @@ class BuiltIn(Module, ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Makes the constructors of our own layers note their arguments, and explain a call in PyTorch's form."""
         super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith("builder.nn.") and not cls.__name__.startswith("_"):
+        if cls.__module__.startswith("builder.nn.") and cls.__module__ != __name__ and cls.__name__[0] != "_":
             cls.__init__ = checking_arguments(cls.__init__, cls.__name__)  # type: ignore[method-assign]
 
     def extra_repr(self) -> str:
@@ -75,6 +79,9 @@ class BuiltIn(Module, ABC):
     def _weights(self) -> dict[str, Value]:
         return self._record.weights
 
+    def _is_stateless(self) -> bool:
+        return not self._HAS_WEIGHTS and type(self).__module__.startswith("builder.nn.")
+
     def _awaits_weights(self) -> bool:
         return self._HAS_WEIGHTS and not self._is_built
 
@@ -107,6 +114,14 @@ class BuiltIn(Module, ABC):
             else:
                 self._fail("has no weights until its first call. Call it on a value first, or tie weights in __init__")
         return self._weights.get(name)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __setattr__(self, name, item):
+            if name in self._weights or (isinstance(item, Value) and _PROJECTION.fullmatch(name)):
+                self._tie(name, item)
+            else:
+                super().__setattr__(name, item)
 
     def _tie(self, name: str, shared: object) -> None:
         if not isinstance(shared, Value | UninitializedWeight):

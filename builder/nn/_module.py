@@ -195,6 +195,10 @@ class Module:
         """Whether, outside any other module, it leaves its children to name themselves."""
         return False
 
+    def _is_stateless(self) -> bool:
+        """Whether it can never have weights, so that any number of models and builders may share it."""
+        return False
+
     def _awaits_weights(self) -> bool:
         """Whether a call may yet make weights that are its own."""
         return self._record.graph is None
@@ -227,7 +231,7 @@ class Module:
         def __getattr__(self, name):
             """Gives the module's own weights as attributes."""
             if name == "_record":  # made at its first use, so that a subclass need not call `__init__`
-                self._record = Record()
+                object.__setattr__(self, name, Record())
             record = self._record
             if name in record.weights:
                 return record.weights[name]

@@ -51,7 +51,8 @@ class UninitializedWeight:
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise BuildError(
             f"{user_line()}: the weight {self._name!r} of {type(self._module).__name__} does not exist until its first "
-            "call. In __init__, only assign it to an attribute. Choose a layer's initial weights with weight_init=."
+            "call. In __init__, only assign it to an attribute. Choose a layer's initial weights with weight_init=. "
+            "Give a module that has no input the builder as an argument."
         )
 
     __array__ = __getitem__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
@@ -95,7 +96,7 @@ def items_in(item: object, kind: type | tuple[type, ...], key: str = "") -> Iter
 def adopt(owner: Module, child: Module) -> bool:
     """Notes that `owner` holds `child`. False for a reference back to a module around `owner`, which is no child."""
     owners = child._record.owners
-    if id(owner) not in owners:
+    if id(owner) not in owners and not child._is_stateless():
         if any(child is module for module in (*constructing.get(), *_ancestors(owner))):
             return False
         owners[id(owner)] = owner
@@ -139,7 +140,7 @@ def bind(module: Module, graph: Graph) -> None:
     if not module._record.owners and module._record.made_in:
         for outer in open_calls.get():  # it may have been appended to a plain list since the last look
             list(outer.module._children())
-    top = _outermost(module)
+    top = _outermost(module, graph)
     record = top._record
     if record.graph is None:
         prefix, call = _name_outermost(top, graph)
@@ -157,15 +158,16 @@ def bind(module: Module, graph: Graph) -> None:
                 weight._resolve(weight._declare(inner))
 
 
-def _outermost(module: Module) -> Module:
+def _outermost(module: Module, graph: Graph) -> Module:
     """The module whose attributes name `module`: one that is bound already, or else the root of its first owner."""
     for owner in module._record.owners.values():
         if owner._record.is_transparent:
             continue
         if any(child is module for _, child in owner._children()):
-            top = owner if owner._record.graph else _outermost(owner)
+            top = owner if owner._record.graph else _outermost(owner, graph)
             if not top._is_transparent():
                 return top
+            bind(owner, graph)  # which spares its other children this search
     return module
 
 
@@ -208,7 +210,7 @@ def keep_inline(module: Module) -> None:
 
 
 def check_builder(module: Module, graph: Graph) -> None:
-    if module._record.graph is not graph:
+    if module._record.graph is not graph and not (module._is_stateless() or module._record.is_transparent):
         kind = type(module).__name__
         raise BuildError(
             f"{user_line()}: this {kind} has its weights in one builder, and its input belongs to another builder. "

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from builder._ir.graph import Graph
 from builder._ir.literals import to_array
 from builder._ir.value import Kind, Value
-from builder._runtime.aliases import resolve_aliases
+from builder._runtime.aliases import check_named, resolve_aliases
 from builder._runtime.feeds import as_array, check_arrays
 from builder._util.arguments import check_int
 from builder._util.errors import BuildError
@@ -40,7 +40,8 @@ def declare(module: Module, name: str, start: Array, kind: Kind) -> Value:
     if full in graph.values.taken:
         raise BuildError(
             f"{user_line()}: the name {full!r} of a weight of {type(module).__name__} is taken. Hold both models in "
-            "one nn.Module, give one a name=, or construct it inside `with b.scope(...)`."
+            "one nn.Module, give one a name=, or construct it inside `with b.scope(...)`. Replace a layer only before "
+            "its first call."
         )
     value = graph.declare(full, Type(start.dtype, start.shape), kind, start)
     graph.journal.put(record.weights, name, value)
@@ -117,6 +118,6 @@ def load_state_dict(module: Module, given: Mapping[str, ArrayLike], strict: bool
         arrays = graph.weights.arrays
         current = {path: arrays[value.name] for path, value in weights.items() if first[value] == path}
         named = resolve_aliases(given, current, [(path, first[value]) for path, value in weights.items()])
-        arrays.update({weights[path].name: array for path, array in check_arrays(named, current, strict).items()})
+        arrays.update({weights[path].name: array for path, array in check_named(named, current, strict).items()})
 
     graph.weights.lock.write(load)

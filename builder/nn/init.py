@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 from attrs import field, frozen
@@ -143,3 +143,10 @@ def _initial_array(what: str, init: Init, rng: np.random.Generator, shape: Shape
     _require(array.dtype.kind not in "OUSc", f"{what} starts as {array!r:.80}. Give numbers, or one of nn.init")
     _require(array.shape in (shape, ()), f"{what} starts with the shape {list(array.shape)}. Give it {list(shape)}")
     return np.broadcast_to(array, shape)
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name):
+        example = f"nn.init.{name[:-1]}()" if name[:-1] in __all__ else "0"
+        raise AttributeError(f"nn.init has no {name!r}. Give a layer its initializer, as in weight_init={example}.")

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from builder import Builder, BuildError, FeedError, Trainer, Value, nn, optim
 
@@ -240,6 +241,52 @@ def test_copies_make_their_own_weights(b, x):
     np.testing.assert_array_equal(*(b.get_weights()[f"{i}.fc.weight"] for i in (0, 1)))
 
 
+def test_a_copy_keeps_its_ties_to_itself(b, x):
+    class Tied(nn.Module):
+        def __init__(self):
+            self.first, self.second, self.gain = linear(), linear(), self.param("gain", 1.0)
+            self.second.weight = self.first.weight
+
+        def forward(self, x):
+            return self.second(self.first(x)) * self.gain
+
+    tied = Tied()
+    nn.Sequential(tied, copy.deepcopy(tied))(x)
+    assert sorted(b.params) == ["0.first.weight", "0.gain", "1.first.weight", "1.gain"]
+
+
+def test_a_layer_takes_an_assigned_value_as_its_weight(b, x):
+    layer = nn.GRU(4, batch_first=True, bias=False, name="gru")
+    layer.weight_hh_l0 = mine = b.param("mine", np.zeros((12, 4), "float32"))
+    layer(x[None])
+    assert list(b.params) == ["mine", "gru.weight_ih_l0"]
+    with pytest.raises(BuildError, match="has made its own"):
+        layer.weight_ih_l0 = mine
+
+
+def test_a_layer_without_weights_serves_several_builders():
+    activation = nn.ReLU()
+    for b in (Builder(), Builder()):
+        y = module(lambda self, x: self.act(self.fc(x)), fc=nn.Linear(1, weight_init=-1, bias_init=0), act=activation)
+        assert b.run(y(b.constant([[1.0], [-1.0]]))).tolist() == [[0], [1]]
+
+
+def test_a_module_makes_its_weights_under_vmap(b, x):
+    block = Block()
+    mapped, plain = b.run([b.vmap(block)(x), block(x)], {"x": np.eye(4)})
+    assert len(b.params) == 3
+    np.testing.assert_allclose(mapped, plain, atol=1e-6)
+
+
+def test_a_safetensors_file_loads_by_any_path(b, x, tmp_path):
+    trainer = Trainer(nn.Sequential(linear())(x).sum(), optim.SGD())
+    save_file({"0.weight": np.eye(4, dtype="float32")}, tmp_path / "twin")
+    trainer.load_weights(tmp_path / "twin")
+    assert (b.get_weights()["linear_0.weight"] == np.eye(4)).all()
+    with pytest.raises(FeedError, match="until its first call"):
+        b.set_weights({"0.weight": np.eye(4), "never_called.weight": np.eye(4)})
+
+
 def test_nodes_are_named_after_their_module(b, x):
     assert module(lambda self, x: self.block(x), block=Block())(x).name == "block.Add_0"
 
@@ -270,6 +317,10 @@ def test_repr(x):
         (lambda x: nn.LSTM(4, 8, batch_first=True), TypeError, r"is nn.LSTM\(8"),
         (lambda x: nn.CrossEntropyLoss(), AttributeError, "losses.cross_entropy"),
         (lambda x: nn.Parameter(1), AttributeError, "self.param"),
+        (lambda x: nn.init.normal_, AttributeError, r"weight_init=nn.init.normal\(\)"),
+        (lambda x: nn.ReLU(inplace=True), TypeError, "leave out inplace"),
+        (lambda x: nn.MaxPool(2, padding=2)(x[None]), BuildError, "at most half"),
+        (lambda x: nn.Upsample(2, mode="bilinear")(x[None]), BuildError, "for 2 spatial axes"),
         (lambda x: Block().eval(), AttributeError, "eval_mode"),
         (lambda x: Block().parameters(), BuildError, "until its first call"),
         (lambda x: nn.Module()(x), BuildError, "no method `forward`"),
