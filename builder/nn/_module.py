@@ -245,12 +245,16 @@ class Module:
 def _as_constructor(init: Callable[..., None]) -> Callable[..., None]:
     @wraps(init)
     def construct(module: Module, /, *args: Any, **kwargs: Any) -> None:
-        token = constructing.set((*constructing.get(), module))
+        outer = constructing.get()
+        if outer and outer[-1] is module:  # a call of super().__init__
+            return init(module, *args, **kwargs)
+        token = constructing.set((*outer, module))
         try:
             init(module, *args, **kwargs)
         finally:
             constructing.reset(token)
         list(module._children())  # adopts those in lists that were filled after their assignment
+        return None
 
     vars(construct)["_wraps_module_method"] = True
     return construct
@@ -262,7 +266,7 @@ def _as_call(method: Callable[..., R], always: bool) -> Callable[..., R]:
     @wraps(method)
     def call(module: Module, /, *args: Any, **kwargs: Any) -> R:
         calls, record = open_calls.get(), module._record
-        x = next((value for _, value in items_in((args, kwargs), Value)), None)
+        x = next((value for _, value in items_in([*args, *kwargs.values()], Value)), None)
         graph = x._graph if x is not None else _graph_without_input(module, args) if always else None
         if graph is None or (calls and calls[-1].module is module and graph is record.graph):
             return method(module, *args, **kwargs)
