@@ -1,8 +1,8 @@
 """Dequantizes each weight just before a node reads it, so that a step holds only one of them as floats at a time.
 
-Left alone, onnxruntime would fold the nodes that dequantize a constant, or run them all first, and the forward pass
-would keep their results for the backward pass. So each reader gets its own copy of those nodes, which is made to wait
-for the reader's other input.
+Left alone, the forward pass would keep each dequantized weight for the backward pass. So each reader gets its own copy
+of the nodes that dequantize. The copy waits for the reader's other input, or in a branch onnxruntime would run all the
+copies first.
 """
 
 from collections.abc import Sequence

@@ -9,7 +9,6 @@ import pytest
 from models import model_from
 from numpy.testing import assert_allclose
 from quantized_models import integers, normal
-from sessions import loaded_models
 
 from builder import Builder, Trainer, optim
 
@@ -48,21 +47,23 @@ def stack(kind, batch="N"):
 
 @pytest.mark.parametrize("batch", [2, "N"])
 @pytest.mark.parametrize("kind", LAYERS)
-def test_a_weight_is_dequantized_only_after_the_product_before_it(kind, batch, tmp_path):
-    b = Builder.from_onnx(stack(kind, batch))
-    with loaded_models() as models:
-        Trainer(b.outputs[f"x{DEPTH}"].sum(), optim.SGD(0.1), params=["shift"])
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "step.onnx"), 4
-    onnxruntime.InferenceSession(models[-1].SerializeToString(), options)
-    graph = onnx.load(options.optimized_model_filepath).graph
+def test_a_weight_is_dequantized_only_after_the_product_before_it(kind, batch, tmp_path, monkeypatch):
+    def load(model, options, *args, real=onnxruntime.InferenceSession, **named):
+        options.optimized_model_filepath = str(tmp_path / "step.onnx")
+        return real(model, options, *args, **named)
 
-    large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) >= WIDTH**2 // 2]
-    assert sorted(tensor.name for tensor in large) == ["q0", "q1", "q2"]
+    monkeypatch.setattr(onnxruntime, "InferenceSession", load)
+    b = Builder.from_onnx(stack(kind, batch))
+    Trainer(b.outputs[f"x{DEPTH}"].sum(), optim.SGD(0.1), params=["shift"])
+    graph = onnx.load(tmp_path / "step.onnx", load_external_data=False).graph
+
+    large = {tensor.name: tensor.dims for tensor in graph.initializer if math.prod(tensor.dims) >= WIDTH**2 // 2}
+    assert all(tuple(shape) == LAYERS["nbits"][1].shape for shape in large.values())
+    packed = {*large, *(f"q{i}" for i in range(DEPTH))}
     products_before, waits = {}, []
     for node in graph.node:
         before = max([products_before.get(name, 0) for name in node.input], default=0)
-        if any(tensor.name in node.input for tensor in large):
+        if packed.intersection(node.input):
             waits.append(before)
         products_before |= dict.fromkeys(node.output, before + ("MatMul" in node.op_type))
     assert sorted(waits) == list(range(2 * DEPTH))

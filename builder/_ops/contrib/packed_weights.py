@@ -41,6 +41,11 @@ def _first(count: int, x: Value) -> Value:
     return shapes.crop(x, [x.ndim - 1], [0], [count])
 
 
+def unpacked_zero_points(packed: Value, rows: int, blocks: int, bits: int) -> Value:
+    """The zero points of a MatMulNBits, which pads each row of them to whole bytes."""
+    return _first(blocks, _unpacked_rows(packed.reshape(rows, -1), bits))
+
+
 @contrib("MatMulNBits", typed_by=0, keep_kernel=True)
 def matmul_nbits(
     a: Value,
@@ -65,7 +70,7 @@ def matmul_nbits(
     if zero_points is None:
         zeros = core.full(a._graph, [N * blocks], 2 ** (bits - 1), _UINT8)
     elif zero_points.dtype == _UINT8:
-        zeros = _first(blocks, _unpacked_rows(zero_points.reshape(N, -1), bits))
+        zeros = unpacked_zero_points(zero_points, N, blocks, bits)
     else:
         zeros = zero_points
 
