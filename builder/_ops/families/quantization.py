@@ -143,13 +143,14 @@ def _unsaturated(node: Node, g: Value) -> Value:
     dtype, steps, zero = node.y.dtype, node.x.astype(FLOAT32) / _scale(node, g), _zero_point(node, g)
     if not is_integer(dtype):
         return where((steps if zero is None else steps + zero).abs() < _overflow(dtype), g, 0)
-    steps, limits = steps.round() if zero is None else steps.round() + zero, ml_dtypes.iinfo(dtype)
+    steps = steps.round() if zero is None else steps.round() + zero
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return where((steps > limits.min - 1) & (steps < limits.max + 1), g, 0)
 
 
 def _overflow(dtype: DType) -> float:
     """Half a step above the largest number of a float dtype: all below that is only rounded."""
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     return float(info.max) + float(info.eps) * 2.0 ** (int(np.log2(float(info.max))) - 1)
 
 

@@ -186,6 +186,27 @@ def test_indices_from_an_unknown_op_need_no_rule():
     assert b.grad(b.outputs["y"].sum(), [b.inputs["x"]])[0].shape == (2,)
 
 
+def test_the_shape_of_an_untyped_value_needs_no_rule():
+    text = """g (float[2] x) => (float[2] y) <int64[1] n> {
+        u = my.Unknown(x)  n = Shape(u)  d = Cast<to=1>(n)  y = Add(x, d) }"""
+    b = Builder.from_onnx(model_from(text))
+    assert b.run(b.grad(b.outputs["y"], [b.inputs["x"]], np.float32([1, 3]))[0], {}).tolist() == [1, 3]
+
+
+def test_detach_ends_the_gradient_at_quantized_numbers(b):
+    x = b.input("x", "float32", [2])
+    y = b.op.QuantizeLinear(x, S, Z).detach().astype("float32") + x
+    assert b.run(b.grad(y.sum(), [x])[0], {"x": [0, 0]}).tolist() == [1, 1]
+
+
+def test_an_imported_scale_is_learned_only_if_it_is_named():
+    text = "g () => (float[3] y) { q = QuantizeLinear(w, s, z)  y = DequantizeLinear(q, s, z) }"
+    model = model_from(text, w=np.float32([0.1, 0.2, 9]), s=S, z=Z)
+    assert list(Builder.from_onnx(model).params) == ["w"]
+    b = Builder.from_onnx(model, params=["s"])
+    assert_allclose(b.run(b.grad(b.outputs["y"].sum(), [b.params["s"]])[0]), 155, rtol=1e-5)
+
+
 def test_the_bits_of_quantized_numbers_are_refused(b):
     x = b.input("x", "float32", [2])
     with pytest.raises(MissingGradientError, match="BitShift"):
