@@ -36,10 +36,11 @@ _LAZY = {
     "nn": "nn",
     "optim": "optim",
     "summary": "_inspect.summary",
+    "xp": "xp",
 }
 
 if _typing.TYPE_CHECKING:
-    from builder import losses, nn, optim
+    from builder import losses, nn, optim, xp
     from builder._inspect.drawing import draw
     from builder._inspect.summary import Summary, summary
     from builder._train.history import History
@@ -84,4 +85,5 @@ __all__ = [
     "simplify",
     "summary",
     "vjp",
+    "xp",
 ]

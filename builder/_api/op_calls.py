@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -36,7 +37,7 @@ class Ops:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in op_names():
-            raise AttributeError(f"ONNX has no op {name!r}. {suggestion(name, op_names()) or ''}".rstrip())
+            raise AttributeError(f"ONNX has no op {name!r}. {_hint(name)}".rstrip())
         builder, schema = self._builder, find_schema(name, self._builder.opset)
         fixed = schema if schema and _has_fixed_arity(schema) else None
 
@@ -53,6 +54,17 @@ class Ops:
         call.__name__, call.__doc__ = name, schema.source.doc if schema else None
         setattr(self, name, call)
         return call
+
+
+def _hint(name: str) -> str:
+    """What to write in place of a name that is no op, such as one of PyTorch's or NumPy's functions."""
+    spelled = next((op for op in op_names() if op.lower() == name.replace("_", "").lower()), None)
+    choices = [f"b.op.{spelled}"] if spelled else []
+    if not name.startswith("_") and hasattr(Value, name):
+        choices.append(f"x.{name}()")
+    elif name.islower() and name in import_module("builder.xp").__all__:
+        choices.append(f"xp.{name}")
+    return f"Write {' or '.join(choices)}." if choices else suggestion(name, op_names()) or ""
 
 
 def _has_fixed_arity(schema: Schema) -> bool:

@@ -26,10 +26,16 @@ Gradients: TypeAlias = Sequence[Value | None] | Value
 
 def custom_gradient(graph: Graph, y: Value, xs: Sequence[Value], rule: Callable[[Value], Gradients]) -> Value:
     with graph.journal:
-        y = graph.read(y)
+        return custom_gradient_of_result(graph.read(y), xs, lambda _, g: rule(g))
+
+
+def custom_gradient_of_result(y: Value, xs: Sequence[Value], rule: Callable[[Value, Value], Gradients]) -> Value:
+    """Gives `rule` the result as well as the cotangent, so that higher derivatives pass through the rule again."""
+    graph = y._graph
+    with graph.journal:
         marked = graph.assume(y, evolve(y._type, contents=None), stop_gradient=True)
         assert marked._node
-        _attach(graph, marked._node, [graph.read(x) for x in xs], rule)
+        _attach(graph, marked._node, [graph.read(x) for x in xs], lambda g: rule(marked, g))
         return marked
 
 

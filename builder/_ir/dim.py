@@ -49,7 +49,9 @@ def _arithmetic(on_values: _Operator, on_sizes: _Operator | None) -> tuple[Any, 
         size = on_sizes(*(dim._size, size_of(other))[::order])
         if isinstance(size, int):
             return size
-        return Dim(size, dim._source, lambda: on_values(*(dim._value(), other)[::order]))
+        result = Dim(size, dim._source, lambda: on_values(*(dim._value(), other)[::order]))
+        result._formula = (on_values, *(dim, other)[::order])
+        return result
 
     methods = lambda dim, other: apply(dim, other, 1), lambda dim, other: apply(dim, other, -1)
     for method in methods:
@@ -81,6 +83,8 @@ def _equality(compare: _Operator) -> Callable[[Dim, object], bool | SizeComparis
             return NotImplemented
         if isinstance(other, Dim) and dim._size == other._size:
             return compare is operator.eq
+        if isinstance(other, Integral) and int(other) < 0 and all(factor > 0 for _, factor in dim._size.terms):
+            return compare is operator.ne  # as when a shape is searched for -1
         return SizeComparison(dim._source, compare is operator.ne, lambda: at_run_time(dim, other))
 
     return apply
@@ -157,12 +161,13 @@ class Dim:
         ('2*N', 3)
     """
 
-    __slots__ = ("_compute", "_size", "_source")
+    __slots__ = ("_compute", "_formula", "_size", "_source")
     __array_ufunc__ = None
 
     def __init__(self, size: Symbolic, source: Value, compute: Callable[[], Value]) -> None:
         # The size is read from the value that it came from, so that it needs no other input.
         self._size, self._source, self._compute = size, source, compute
+        self._formula: tuple[Any, ...] = ()  # the operator and its two operands, if arithmetic made this size
 
     def _value(self) -> Value:
         value = self._compute()
@@ -183,6 +188,10 @@ class Dim:
     def __neg__(self) -> int | Dim:
         """Multiplies the size by -1."""
         return self * -1
+
+    def __call__(self, *_: object) -> NoReturn:
+        """Raises TypeError, with a hint for PyTorch's `x.size(0)`."""
+        raise TypeError("x.size is the number of elements, and no method. For the size of an axis use x.shape[axis].")
 
     def __hash__(self) -> int:
         return hash(str(self))

@@ -112,7 +112,7 @@ def _vector(graph: Graph, items: Sequence[Any], like: DType | None) -> Value:
     if wide := [value for value in values if value._type.shape != ()]:
         raise BuildError(
             f"{graph.origin()}: a list stands for a vector of scalars, but {wide[0].name!r} is {wide[0]._type}. "
-            "Join tensors with b.op.Concat."
+            "Join tensors with xp.stack or xp.concat."
         )
     own = BOOL if all(isinstance(item, SizeComparison | bool) for item in items) else INT64
     dtype = like if like is not None else values[0].dtype if values else own

@@ -12,7 +12,9 @@ from builder._ir import literals
 from builder._ir.array import core
 from builder._ir.dim import Dim
 from builder._ir.value import Value
-from verify._exports import FLOAT32, dtype_name, is_float
+from verify._exports import FLOAT32, INT64, dtype_name, is_float
+
+_HAS_LOG1P = 29  # the first opset with Log1p and Expm1. Older ones get their decompositions.
 
 
 def binary(symbol: str, a: Any, b: Any) -> Value:
@@ -52,6 +54,21 @@ def clip(x: Value, low: Any, high: Any) -> Value:
     return x if high is None else where(x > high, high, x)
 
 
+def log1p(x: Value) -> Value:
+    return x._graph.emit("Log1p", [x], {}, opset=max(x._graph.opset, _HAS_LOG1P))[0]
+
+
+def expm1(x: Value) -> Value:
+    return x._graph.emit("Expm1", [x], {}, opset=max(x._graph.opset, _HAS_LOG1P))[0]
+
+
+def log_add_exp(a: Value, b: Value) -> Value:
+    swapped = a < b
+    high, low = where(swapped, b, a), where(swapped, a, b)
+    gap = where((low == high) & (abs(low) == math.inf), -math.inf, low - high)
+    return high + log1p(gap.exp())
+
+
 def leaky_relu(x: Value, slope: float) -> Value:
     if x.dtype == "float64":  # an attribute has only float32's digits
         return where(x > 0, x, x * slope)
@@ -82,9 +99,29 @@ def _remainder(a: Value, b: Value) -> Value:
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "i" and not (a.dtype == INT64 and a._type.contents):  # a - a % b may overflow, but for a size
+        toward_zero = core.op("Div", a, b)
+        return toward_zero - (a - toward_zero * b != _remainder(a, b)).astype(a.dtype)
+    if not is_float(a.dtype):
+        return core.op("Div", a - _remainder(a, b), b)
     # Unlike floor(a / b), this agrees with the remainder: 1 // 0.1 is 9.
-    quotient = core.op("Div", a - _remainder(a, b), b)
-    return (quotient + 0.5).floor() if is_float(a.dtype) else quotient
+    truncated = core.op("Mod", a, b, fmod=1)
+    quotient = (a - truncated) / b - (truncated.sign() * b.sign() < 0).astype(a.dtype)
+    return (where((b == 0) | (abs(a) == math.inf), a / b, quotient) + 0.5).floor()
+
+
+def _shift(direction: str, a: Value, b: Value) -> Value:
+    if a.dtype.kind != "i" or a.dtype != b.dtype:
+        return _node("BitShift", a, b, direction=direction)
+    # Before opset 28 only unsigned integers shift. A negative number shifts right as its complement does.
+    negative = (a < 0).astype(a.dtype) if direction == "RIGHT" else None
+
+    def complement(x: Value) -> Value:
+        return x if negative is None else x * (1 - 2 * negative) - negative
+
+    inputs = [complement(a).astype("uint64"), b.astype("uint64")]
+    shifted = a._graph.emit("BitShift", inputs, {"direction": direction}, opset=max(a._graph.opset, 28))[0]
+    return complement(shifted.astype(a.dtype))
 
 
 def _power(a: Value, b: Value) -> Value:
@@ -95,6 +132,8 @@ def _power(a: Value, b: Value) -> Value:
     if a.dtype.kind == "i" and min(b._type.numbers or [0]) < 0:
         problem = f"X is {a._type.label}, which cannot hold a negative power."
         core.refuse(a, "Pow", "op.dtype", problem, 'Cast X with .astype("float32").')
+    if a.dtype.kind in "iu" and a.dtype != INT64:  # the others lack Pow, or do not wrap around
+        return core.op("Pow", a.astype(INT64), b.astype(INT64)).astype(a.dtype)
     return core.op("Pow", a, b)
 
 
@@ -114,8 +153,8 @@ _OPERATORS: dict[str, Callable[[Value, Value], Value]] = {
     "&": partial(_logical, "And"),
     "|": partial(_logical, "Or"),
     "^": partial(_logical, "Xor"),
-    "<<": partial(_node, "BitShift", direction="LEFT"),
-    ">>": partial(_node, "BitShift", direction="RIGHT"),
+    "<<": partial(_shift, "LEFT"),
+    ">>": partial(_shift, "RIGHT"),
     "<": partial(_node, "Less"),
     "<=": partial(_node, "LessOrEqual"),
     ">": partial(_node, "Greater"),

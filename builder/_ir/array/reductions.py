@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from builder._ir import literals
 from builder._ir.array import core, shapes
 from builder._ir.value import Value
 from verify._exports import FLOAT32, INT64, is_float
@@ -23,9 +24,9 @@ def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
     if x.dtype.kind == "b" and name in ("max", "min"):
         return reduce("any" if name == "max" else "all", x, axis, keepdims)
     if name == "mean":
-        x = _floating(x)
+        x = floating(x)
     elif name in ("sum", "prod"):
-        x = _summable(x)
+        x = summable(x)
     axes = None if axis is None else shapes.axis_list(x, axis)
     if axes == []:
         return x._graph.read(x)
@@ -33,14 +34,14 @@ def reduce(name: str, x: Value, axis: Any, keepdims: bool) -> Value:
     return core.op(f"Reduce{name.title()}", operand, axes, keepdims=keepdims).astype(x.dtype)
 
 
-def variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
-    x = _floating(x)
+def variance(x: Value, axis: Any, ddof: float, keepdims: bool) -> Value:
+    x = floating(x)
     return _wide_variance(x, axis, ddof, keepdims).astype(x.dtype)
 
 
-def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
+def standard_deviation(x: Value, axis: Any, ddof: float, keepdims: bool) -> Value:
     """The root of the variance. Its gradient on equal numbers is 0, as in PyTorch."""
-    x = _floating(x)
+    x = floating(x)
     wide = core.widened(x)
     # The mean of equal numbers may be rounded. That of their distances from it is not, so the variance is exactly 0.
     squares = _wide_variance(wide - core.stop_gradient(wide.mean(axis, keepdims=True)), axis, ddof, keepdims)
@@ -48,7 +49,7 @@ def standard_deviation(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
     return ((squares + (1 - varies)).sqrt() * varies).astype(x.dtype)
 
 
-def _wide_variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
+def _wide_variance(x: Value, axis: Any, ddof: float, keepdims: bool) -> Value:
     # Centring first keeps the digits that E[x²] - E[x]² would cancel.
     x = core.widened(x)
     centred = x - x.mean(axis, keepdims=True)
@@ -56,7 +57,9 @@ def _wide_variance(x: Value, axis: Any, ddof: int, keepdims: bool) -> Value:
     if not ddof:
         return squares.mean(axis, keepdims=keepdims)
     count = count_along(x, None if axis is None else shapes.axis_list(x, axis))
-    return core.op("Div", squares.sum(axis, keepdims=keepdims), count - ddof)
+    freedom = literals.lift(x._graph, count, x.dtype) - ddof
+    positive = (freedom > 0).astype(x.dtype)  # if not, the variance is 0 / 0
+    return squares.sum(axis, keepdims=keepdims) * positive / (freedom * positive)
 
 
 def count_along(x: Value, axes: Sequence[int] | None) -> Any:
@@ -65,7 +68,7 @@ def count_along(x: Value, axes: Sequence[int] | None) -> Any:
 
 
 def cumulative_sum(x: Value, axis: int | None) -> Value:
-    x = _summable(x.ravel() if axis is None else x)
+    x = summable(x.ravel() if axis is None else x)
     return core.op("CumSum", core.widened(x), shapes.axis_list(x, axis or 0)[0]).astype(x.dtype)
 
 
@@ -78,17 +81,17 @@ def _position_of(name: str, x: Value, axis: int | None, keepdims: bool) -> Value
     return flat.reshape([1] * x.ndim) if keepdims else flat
 
 
-def _floating(x: Value) -> Value:
+def floating(x: Value) -> Value:
     return x if is_float(x.dtype) else x.astype(FLOAT32)
 
 
-def _summable(x: Value) -> Value:
+def summable(x: Value) -> Value:
     narrow = x.dtype.kind == "b" or (x.dtype.kind in "iu" and x.dtype.itemsize < 8)
     return x.astype(INT64) if narrow else x
 
 
 def log_sum_exp(x: Value, axis: Any, keepdims: bool) -> Value:
-    x = _floating(x)
+    x = floating(x)
     axes = None if axis is None else shapes.axis_list(x, axis)
     if axes == []:
         return x._graph.read(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from numbers import Integral
 from typing import Any
 
@@ -149,6 +150,12 @@ def expand(x: Value, sizes: Any) -> Value:
             "axes come first. Give a size that has no name as x.length(axis)."
         )
     return core.op("Expand", x, wanted) if wanted else x._graph.read(x)
+
+
+def broadcast_together(*values: Value) -> list[Value]:
+    """The values, each expanded to the shape that they all broadcast to."""
+    first = reduce(expand_like, values)
+    return [core.shaped_like(expand_like(x, first), first) for x in values]
 
 
 def split(x: Value, size: Any, axis: int) -> tuple[Value, ...]:

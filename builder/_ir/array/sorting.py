@@ -9,7 +9,7 @@ import numpy as np
 
 from builder._ir.array import core, shapes
 from builder._ir.value import Value
-from verify._exports import FLOAT32, INT64, is_float
+from verify._exports import FLOAT32, INT64, DType, is_float
 
 
 def top(x: Value, count: Any, axis: int, largest: bool) -> tuple[Value, Value]:
@@ -33,11 +33,23 @@ def _sort_key(x: Value) -> Value:
     if is_float(x.dtype):
         wide = core.widened(core.stop_gradient(x._graph.read(x)))
         return core.op("Where", core.op("IsNaN", wide), math.inf, wide)
-    if x.dtype == np.uint64:
-        return x.astype(INT64) + np.iinfo(INT64).min  # wraps around
-    return x.astype(INT64)
+    return as_int64(x)
+
+
+def as_int64(x: Value) -> Value:
+    """Integers or bools as int64s of the same order."""
+    return x.astype(INT64) + np.iinfo(INT64).min if x.dtype == np.uint64 else x.astype(INT64)  # the sum wraps around
+
+
+def from_int64(x: Value, dtype: DType) -> Value:
+    """Undoes `as_int64`."""
+    return (x + np.iinfo(INT64).min if dtype == np.uint64 else x).astype(dtype)
 
 
 def _first(key: Value, count: Any, axis: int, largest: bool) -> Value:
+    if isinstance(count, int) and count == 0:  # which TopK refuses
+        return core.full(
+            key._graph, [0 if each == axis else size for each, size in enumerate(core.dims(key))], 0, INT64
+        )
     count = count.astype(INT64).reshape(1) if isinstance(count, Value) else [count]
     return key._graph.emit("TopK", [key, count], {"axis": axis, "largest": int(largest)}, 2)[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from builder._ir.value.calls import atomic
 from builder._ir.value.elementwise_methods import ElementwiseMethods
 from builder._ir.value.reduction_methods import ReductionMethods
 from builder._ir.value.shape_methods import ShapeMethods
+from builder._util.errors import BuildError
 from builder._util.origin import called_by_user
 from verify._exports import Array, DType, Type
 
@@ -38,7 +40,7 @@ MaybeNone: TypeAlias = Any
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def apply(value: Value, other: Any) -> Any:
-        if not isinstance(other, _OPERANDS):
+        if not isinstance(other, OPERANDS):
             return NotImplemented
         return elementwise.binary(name, other, value) if reflected else elementwise.binary(name, value, other)
 
@@ -68,7 +70,6 @@ class Value(ElementwiseMethods, ReductionMethods, ShapeMethods):
     """
 
     __slots__ = "_array _discarded _frame _graph _index _kind _name _node _origin _serial _type".split()  # noqa: SIM905
-    __array_ufunc__ = None  # makes NumPy leave `array + value` to __radd__
 
     def __init__(
         self,
@@ -110,6 +111,17 @@ class Value(ElementwiseMethods, ReductionMethods, ShapeMethods):
         """
         builder: Builder = self._graph.builder or import_module("builder._api.private").PrivateBuilder(self._graph)
         return builder
+
+    @property
+    def device(self) -> Builder:
+        """The value's builder, under the name that the Array API gives to the place of an array."""
+        return self.builder
+
+    def to_device(self, device: Builder, /, *, stream: None = None) -> Value:
+        """Returns the value itself, if `device` is its builder. It cannot move to another."""
+        if device is not self.builder or stream is not None:
+            raise BuildError(f"{self._graph.origin()}: {self._name!r} cannot leave its builder, which is its device.")
+        return self
 
     @property
     def dtype(self) -> DType:
@@ -161,6 +173,23 @@ class Value(ElementwiseMethods, ReductionMethods, ShapeMethods):
             """Raises TypeError. Get the elements with `b.run`."""
             raise TypeError(f"{self._name!r} has no elements until the graph runs. Get them with b.run(value, feeds).")
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        """Returns `builder.xp`, which has the functions of the Array API standard."""
+        xp = import_module("builder.xp")
+        if api_version is not None and not "2021.12" <= api_version <= xp.__array_api_version__:
+            raise ValueError(f"The Array API's version {api_version!r} is unknown. Use {xp.__array_api_version__}.")
+        return xp
+
+    if not TYPE_CHECKING:  # or a type checker would give NumPy's types to the results
+
+        def __array_ufunc__(self, ufunc, method, *inputs, **options):
+            """Makes NumPy's elementwise functions, and so `array + value`, add nodes."""
+            return import_module("builder.xp._numpy.ufuncs").call(ufunc, method, inputs, options)
+
+        def __array_function__(self, function, types, args, kwargs):
+            """Makes NumPy's other functions, such as `np.concatenate`, add nodes."""
+            return import_module("builder.xp._numpy.functions").call(function, args, kwargs)
+
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in hints.ATTRIBUTES]
 
@@ -211,7 +240,7 @@ class Value(ElementwiseMethods, ReductionMethods, ShapeMethods):
 for _name in hints.ATTRIBUTES:
     setattr(Value, _name, hints.Missing(_name))
 
-_OPERANDS = (Value, float, int, Dim, SizeComparison, list, tuple, np.ndarray, np.generic)
+OPERANDS = (Value, float, int, Dim, SizeComparison, list, tuple, np.ndarray, np.generic)
 
 # These modules import Value, so they come after it.
 from builder._ir.array import core, elementwise, habits, indexing, reductions, shapes, sorting  # noqa: E402, F401

@@ -4,7 +4,7 @@ import math
 
 from builder._ir.array import core
 from builder._ir.array.core import op, widened
-from builder._ir.array.elementwise import where
+from builder._ir.array.elementwise import log_add_exp, where
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.common import ranked
@@ -46,13 +46,6 @@ def _log_cumulative_sum_exp(node: Node) -> Value:
     while reach < (length if isinstance(length, int) else _LONGEST_AXIS):
         earlier = core.arange(y._graph, length) - reach
         exists = (earlier > -1).unsqueeze(list(range(1, y.ndim - core.normal_axis(y, axis))))
-        y = _log_add_exp(y, where(exists, op("Gather", y, where(earlier < 0, 0, earlier), axis=axis), -math.inf))
+        y = log_add_exp(y, where(exists, op("Gather", y, where(earlier < 0, 0, earlier), axis=axis), -math.inf))
         reach *= 2
     return y.astype(node.x.dtype)
-
-
-def _log_add_exp(a: Value, b: Value) -> Value:
-    swapped = a < b
-    high, low = where(swapped, b, a), where(swapped, a, b)
-    gap = where((low == high) & (abs(low) == math.inf), -math.inf, low - high)
-    return high + (1 + gap.exp()).log()

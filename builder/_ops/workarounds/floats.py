@@ -36,6 +36,12 @@ def _tanh(node: Node) -> Rewritten:
     return [op("Clip", emit_again(node, node.inputs)[0], -1, 1)] if node.x.dtype == FLOAT32 else None
 
 
+@workaround("Sign", if_imported=False)
+def _sign(node: Node) -> Rewritten:
+    """The float16 kernel gives 0 for a NaN."""
+    return [emit_again(node, [node.x.astype(FLOAT32)])[0].astype("float16")] if node.x.dtype == "float16" else None
+
+
 @workaround("ReduceMax", "ReduceMin", if_imported=False)
 def _extreme(node: Node) -> Rewritten:
     """The kernel keeps a NaN only at some places. A sum of magnitudes is NaN if one is there, and else not negative."""
