@@ -12,8 +12,8 @@ Example:
 
 # ruff: noqa: F403
 
+import math as _math
 import typing as _typing
-from math import e, inf, nan, pi
 
 import numpy as _np
 
@@ -39,7 +39,7 @@ from builder.xp._statistics import *
 
 __array_api_version__ = "2025.12"
 
-newaxis = None
+e, inf, nan, newaxis, pi = _math.e, _math.inf, _math.nan, None, _math.pi
 bool, float16, float32, float64 = map(_np.dtype, ["bool", "float16", "float32", "float64"])
 int8, int16, int32, int64 = map(_np.dtype, ["int8", "int16", "int32", "int64"])
 uint8, uint16, uint32, uint64 = map(_np.dtype, ["uint8", "uint16", "uint32", "uint64"])

@@ -142,8 +142,8 @@ def linspace(
         fail("linspace gives floats. Round and cast its result.")
     wide = at_least_float32(dtype)
     first, last = (as_value(graph, end, wide).astype(wide) for end in (start, stop))
-    steps = literals.lift(graph, at_least_one(num - endpoint), wide).astype(wide)  # type: ignore[operator]
-    share = along(core.arange(graph, num).astype(wide), 0, 1 + max(first.ndim, last.ndim)) / steps  # type: ignore[arg-type]
+    steps = literals.lift(graph, at_least_one(num - endpoint), wide).astype(wide)
+    share = along(core.arange(graph, num).astype(wide), 0, 1 + max(first.ndim, last.ndim)) / steps
     return (first * (1 - share) + last * share).astype(dtype)  # this form meets both ends exactly
 
 

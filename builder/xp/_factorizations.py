@@ -1,4 +1,4 @@
-"""Matrix factorizations, as loops over whole-matrix updates. ONNX has no op for any of them.
+"""Elimination, Cholesky and QR, as loops over whole-matrix updates. ONNX has no op for any of them.
 
 Each function takes a stack of float32 or float64 matrices of any size, fixed or symbolic.
 """
@@ -7,19 +7,14 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from builder._autodiff.custom import custom_gradient_of_result
 from builder._ir.array import core
 from builder._ir.array.core import op, stop_gradient
 from builder._ir.array.elementwise import where
 from builder._ir.value import Value
 from builder.xp._calls import at_least_one, smaller
-from builder.xp._creation import tril, triu
+from builder.xp._creation import triu
 from builder.xp._manipulation import take_along_axis
-from builder.xp._sorting import argsort
-
-_MAX_SWEEPS = 60  # Jacobi's method takes about 10
 
 
 def identity(like: Value, rows: int | Value, columns: int | Value) -> Value:
@@ -35,7 +30,7 @@ def _column(x: Value, index: Value) -> Value:
     return op("Gather", x, index.unsqueeze(0), axis=-1)
 
 
-def _row_numbers(x: Value) -> Value:
+def row_numbers(x: Value) -> Value:
     return core.arange(x._graph, core.dims(x)[-2]).unsqueeze(1)
 
 
@@ -44,7 +39,7 @@ def _eliminate(a: Value, b: Value) -> tuple[Value, Value]:
 
     Returns the solution of `a @ x = b`, NaN if `a` is singular, and a column of pivots whose product is `det(a)`.
     """
-    size, rows = core.dims(a)[-1], _row_numbers(a)
+    size, rows = core.dims(a)[-1], row_numbers(a)
     both = stop_gradient(op("Concat", a, b, axis=-1))
     with a.builder.loop(size, carry=[both, core.full(a._graph, [*core.dims(a)[:-1], 1], 1, a.dtype)]) as loop:
         (both, pivots), step = loop.carried, loop.index
@@ -76,19 +71,17 @@ def solve(a: Value, b: Value) -> Value:
     return custom_gradient_of_result(_eliminate(a, b)[0], [a, b], rule)
 
 
-def _of_pivots(a: Value) -> Value:
+def _pivots(a: Value) -> Value:
     return _eliminate(a, a[..., :0])[1].squeeze(-1)
 
 
 def determinant(a: Value) -> Value:
     inverted = inverse(a)
-    return custom_gradient_of_result(
-        _of_pivots(a).prod(-1), [a], lambda y, g: (g * y).unsqueeze([-2, -1]) * inverted.mT
-    )
+    return custom_gradient_of_result(_pivots(a).prod(-1), [a], lambda y, g: (g * y).unsqueeze([-2, -1]) * inverted.mT)
 
 
 def log_determinant(a: Value) -> tuple[Value, Value]:
-    pivots, inverted = _of_pivots(a), inverse(a)
+    pivots, inverted = _pivots(a), inverse(a)
     magnitude = abs(pivots).log().sum(-1)
     return pivots.sign().prod(-1), custom_gradient_of_result(
         magnitude, [a], lambda y, g: g.unsqueeze([-2, -1]) * inverted.mT
@@ -97,7 +90,7 @@ def log_determinant(a: Value) -> tuple[Value, Value]:
 
 def cholesky(a: Value) -> Value:
     """Column by column. It reads the lower triangle, and gives NaNs if the matrix is not positive definite."""
-    rows = _row_numbers(a)
+    rows = row_numbers(a)
     with a.builder.loop(core.dims(a)[-1], carry=[core.full_like(a, 0)]) as loop:
         (lower,), step = loop.carried, loop.index
         column = where(rows < step, 0, _column(a, step) - lower @ _row(lower, step).mT)
@@ -108,9 +101,9 @@ def cholesky(a: Value) -> Value:
 def qr(a: Value, complete: bool) -> tuple[Value, Value]:
     """By Householder reflections. Each is kept as its unit normal, and Q is made from them in reverse."""
     height, width = core.dims(a)[-2:]
-    rank, rows = smaller(height, width), _row_numbers(a)
+    rank, rows = smaller(height, width), row_numbers(a)
     steps = smaller(at_least_one(height) - 1, width)  # the last row needs no reflection
-    scale = largest_magnitude(a, (-2, -1))
+    scale = largest_magnitude(a)
     with a.builder.loop(steps, carry=[a / scale, core.full_like(a, 0)]) as loop:
         (upper, normals), step = loop.carried, loop.index
         column = where(rows < step, 0, _column(upper, step))
@@ -126,79 +119,14 @@ def qr(a: Value, complete: bool) -> tuple[Value, Value]:
     return loop.result(), triu(upper if complete else upper[..., :rank, :]) * scale
 
 
-def largest_magnitude(x: Value, axis: tuple[int, ...] | None) -> Value:
-    """A divisor that keeps the squares of `x` in range. It is 1 where the largest magnitude is 0 or not finite."""
-    top = stop_gradient(abs(x).max(axis, keepdims=True))
+def largest_magnitude(x: Value) -> Value:
+    """A divisor that keeps the squares of each matrix in range: 1 if its largest magnitude is 0 or not finite."""
+    top = stop_gradient(abs(x).max((-2, -1), keepdims=True))
     return where((top > 0) & (top < math.inf), top, 1)
 
 
-def eigen(a: Value) -> tuple[Value, Value]:
-    """The ascending eigenvalues and the eigenvectors of the symmetric matrix whose lower triangle `a` has."""
-    a = tril(a) + tril(a, k=-1).mT
-    values, vectors = _jacobi(stop_gradient(a))
-    order = argsort(values).unsqueeze(-2)
-    # One tensor holds both, since the gradient of either needs the two.
-    both = take_along_axis(op("Concat", values.unsqueeze(-2), vectors, axis=-2), order)
-
-    def parts(both: Value) -> tuple[Value, Value]:
-        return both[..., 0, :], core.shaped_like(both[..., 1:, :], a)
-
-    def rule(y: Value, g: Value) -> Value:
-        (values, vectors), (of_values, of_vectors) = parts(y), parts(g)
-        on_diagonal = _row_numbers(a) == _row_numbers(a).mT
-        turns, gaps = vectors.mT @ of_vectors, values.unsqueeze(-2) - values.unsqueeze(-1)
-        turns = (turns - turns.mT) / 2
-        # Equal eigenvalues give an infinite gradient, but only if the result depends on their vectors.
-        inner = turns / where(on_diagonal | ((gaps == 0) & (turns == 0)), 1, gaps)
-        return vectors @ where(on_diagonal, of_values.unsqueeze(-1), inner) @ vectors.mT
-
-    return parts(custom_gradient_of_result(both, [a], rule))
-
-
-def _jacobi(a: Value) -> tuple[Value, Value]:
-    """Jacobi's method. Round r rotates all pairs of axes whose sum is r modulo n, so n rounds make a sweep."""
-    size, rows = core.dims(a)[-1], _row_numbers(a)
-    line, scale = rows.ravel(), largest_magnitude(a, (-2, -1))
-    on_diagonal, tolerance = rows == line, float(np.finfo(a.dtype).eps) / 4
-
-    def unfinished(a: Value) -> Value:
-        return (abs(where(on_diagonal, 0, a)) > tolerance).any()
-
-    start = a / scale
-    carried = [start, core.shaped_like(identity(a, size, size), a)]
-    with a.builder.loop(_MAX_SWEEPS * size, while_=unfinished(start), carry=carried) as loop:
-        rest, vectors = loop.carried
-        partners = (loop.index - line) % size
-        paired = (rows == partners) & ~on_diagonal
-        diagonal, coupling = where(on_diagonal, rest, 0).sum(-2), where(paired, rest + rest.mT, 0).sum(-2)
-        gap = op("Gather", diagonal, partners, axis=-1) - diagonal
-        side = where(gap == 0, (partners - line).astype(a.dtype), gap).sign()
-        tangent = where(abs(coupling) > tolerance, side * coupling / (abs(gap) + (gap**2 + coupling**2).sqrt()), 0)
-        cosine = ((1 + tangent**2) ** -0.5).unsqueeze(-2)
-
-        def rotated(x: Value) -> Value:
-            return cosine * (x - tangent.unsqueeze(-2) * op("Gather", x, partners, axis=-1))
-
-        rest = where(paired, 0, rotated(rotated(rest).mT))
-        loop.yield_(rest, rotated(vectors), while_=unfinished(rest))
-    rest, vectors = loop.results()
-    invalid = (a - a).sum((-2, -1), keepdims=True)  # NaN for a matrix that is not finite, and else 0
-    values = where(on_diagonal, rest, 0).sum(-2, keepdims=True) * scale + invalid
-    return values.squeeze(-2), vectors / op("ReduceL2", vectors, [-2]) + invalid
-
-
-def singular(a: Value) -> tuple[Value, Value, Value]:
-    """The descending singular values, with their left and right vectors as columns.
-
-    They come from the eigenvalues ±s of [[0, aᵀ], [a, 0]], since aᵀa would lose half of the digits. The vectors are
-    not of unit length, and those of a singular value 0 are not orthogonal.
-    """
-    height, width = core.dims(a)[-2:]
-    values, vectors = eigen(a.pad([(width, 0), (0, height)], axes=[-2, -1]))
-    rank = smaller(height, width)
-    largest = height + width - 1 - core.arange(a._graph, rank)
-    vectors = op("Gather", vectors, largest, axis=-1)
-    parts = [
-        op("Gather", vectors, start + core.arange(a._graph, n), axis=-2) for start, n in ((width, height), (0, width))
-    ]
-    return abs(op("Gather", values, largest, axis=-1)), parts[0], parts[1]
+def orthonormal(vectors: Value, complete: bool) -> Value:
+    """Orthonormal columns in the directions of `vectors`, as far as those are independent."""
+    q, r = qr(vectors, complete)
+    flipped = (where(row_numbers(r) == row_numbers(r.mT).mT, r, 0) < 0).any(-1)
+    return core.shaped_like(where(flipped.unsqueeze(-2), -q, q), q)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -78,7 +78,7 @@ def broadcast_arrays(*arrays: Value) -> tuple[Value, ...]:
 def broadcast_shapes(*shapes: Sequence[int | Dim]) -> tuple[int | Dim, ...]:
     """Gives the shape that tensors of these shapes broadcast to."""
     if all(isinstance(size, Integral) for shape in shapes for size in shape):
-        return np.broadcast_shapes(*shapes)  # type: ignore[arg-type]
+        return np.broadcast_shapes(*shapes)
     builder = operands(next(size for shape in shapes for size in shape if not isinstance(size, Integral)))[0].builder
     return tuple(core.dims(broadcast_arrays(*(builder.zeros(shape, bool) for shape in shapes))[0]))
 
@@ -174,7 +174,7 @@ def repeat(x: Value, repeats: Operand, /, *, axis: int | None = None) -> Value:
     counts = _integers(x, repeats, "repeats")
     if counts._array is not None and isinstance(size, int):
         return take(x, np.arange(size).repeat(counts._array), axis=axis)
-    counts = runtime_assert((counts < 0).any(), "a count of repeat is negative.", counts.expand(size).reshape(size))
+    counts = runtime_assert((counts < 0).any(), "a count of repeat is negative.", counts.expand(size))
     return take(x, searchsorted(counts.cumsum(), x.builder.arange(counts.sum()), side="right"), axis=axis)
 
 
@@ -216,8 +216,8 @@ def pad(x: Value, pad_width: Any, mode: PadMode = "constant", *, constant_values
     widths = _pairs(pad_width, x.ndim, "pad_width")
     if any(not isinstance(n, Dim | Value) and (not isinstance(n, Integral) or int(n) < 0) for w in widths for n in w):
         fail(f"pad_width is {pad_width!r:.80}. Give ints of 0 or more. To crop, slice.")
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
-        fail(f'the mode is {mode!r}. Give "constant", "edge", "reflect", "symmetric" or "wrap".')
+    if mode not in get_args(PadMode):
+        fail(f"the mode is {mode!r}. Give one of {get_args(PadMode)}.")
     fills = _pairs(constant_values, x.ndim, "constant_values")
     if mode == "constant" and len({id(fill) for pair in fills for fill in pair}) == 1:
         return _pad_with(x, widths, fills[0][0])
@@ -240,7 +240,7 @@ def _pairs(given: Any, rank: int, name: str) -> list[tuple[Any, Any]]:
         items = list(items) if isinstance(items, list | tuple) else [items]
         if len(items) not in (1, count):
             fail(f"{name} is {given!r:.80}. Give one number, a (before, after) pair, or {rank} such pairs.")
-        return items * count if len(items) == 1 else items
+        return [*items] * (count if len(items) == 1 else 1)
 
     nested = isinstance(given, list | tuple | np.ndarray) and any(
         isinstance(item, list | tuple | np.ndarray) for item in given

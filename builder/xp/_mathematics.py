@@ -116,13 +116,13 @@ def logaddexp(x1: Operand, x2: Operand, /) -> Value:
 @array_function
 def log2(x: Value, /) -> Value:
     """Computes the logarithm to base 2, which is exact for a power of 2."""
-    return _logarithm(*_floats(x), base=2)
+    return _logarithm(_floats(x)[0], 2)
 
 
 @array_function
 def log10(x: Value, /) -> Value:
     """Computes the logarithm to base 10, which is exact for a power of 10."""
-    return _logarithm(*_floats(x), base=10)
+    return _logarithm(_floats(x)[0], 10)
 
 
 def _logarithm(x: Value, base: int) -> Value:

@@ -18,7 +18,7 @@ from builder._ir.array.core import op, stop_gradient, widened
 from builder._ir.array.elementwise import where
 from builder._ir.array.reductions import floating
 from builder._ir.value import Axes, Operand, Value
-from builder.xp import _factorizations, _statistics
+from builder.xp import _factorizations, _spectra, _statistics
 from builder.xp._calls import array_function, as_value, fail, operands, smaller
 from builder.xp._dtypes import finfo
 from builder.xp._manipulation import roll
@@ -182,7 +182,7 @@ def slogdet(x: Value, /) -> Slogdet:
 
 @array_function
 def cholesky(x: Value, /, *, upper: bool = False) -> Value:
-    """Finds the lower triangular `L` with `L @ L.mT = x`, or with `upper` its transpose. It reads that triangle."""
+    """Finds the lower triangular `L` with `L @ L.mT = x`, or with `upper` its transpose, from that triangle."""
     a = _matrices(x, square=True)
     return _like(x, _factorizations.cholesky(a.mT).mT if upper else _factorizations.cholesky(a))[0]
 
@@ -198,7 +198,7 @@ def qr(x: Value, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
 @array_function
 def eigh(x: Value, /) -> Eigh:
     """Finds the ascending `eigenvalues` and the `eigenvectors` of symmetric matrices, from their lower triangles."""
-    return Eigh(*_like(x, *_factorizations.eigen(_matrices(x, square=True))))
+    return Eigh(*_like(x, *_spectra.eigen(_matrices(x, square=True))))
 
 
 def eigvalsh(x: Value, /) -> Value:
@@ -209,23 +209,17 @@ def eigvalsh(x: Value, /) -> Value:
 @array_function
 def svdvals(x: Value, /) -> Value:
     """Finds the singular values of each matrix, in descending order."""
-    return _like(x, _factorizations.singular(_matrices(x))[0])[0]
+    return _like(x, _spectra.singular(_matrices(x))[0])[0]
 
 
 @array_function
 def svd(x: Value, /, *, full_matrices: bool = True) -> SVD:
     """Factors each matrix into `U`, the descending singular values `S`, and `Vh`."""
-    values, *sides = _factorizations.singular(_matrices(x))
-    left, right = (_orthonormal(vectors, full_matrices) for vectors in sides)
+    values, *sides = _spectra.singular(_matrices(x))
+    left, right = (
+        _factorizations.orthonormal(vectors, complete=True) if full_matrices else vectors for vectors in sides
+    )
     return SVD(*_like(x, left, values, right.mT))
-
-
-def _orthonormal(vectors: Value, complete: bool) -> Value:
-    """Orthonormal columns in the directions of `vectors`, as far as those are independent."""
-    q, r = _factorizations.qr(vectors, complete)
-    flipped = diagonal(r) < 0
-    missing = q.length(-1) - flipped.length(-1)
-    return core.shaped_like(where(flipped.pad([(0, missing)], axes=[-1]).unsqueeze(-2), -q, q), q)
 
 
 def _significant(x: Value, values: Value, rtol: Operand | None) -> Value:

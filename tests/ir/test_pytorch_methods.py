@@ -5,7 +5,7 @@ import pytest
 from helpers import sample
 from numpy.testing import assert_allclose
 
-from builder import Builder, BuildError
+from builder import Builder, BuildError, RunError
 from builder._passes.driver import run_pass
 
 
@@ -65,6 +65,8 @@ def test_what_has_no_fixed_meaning_is_refused(b):
     ]:
         with pytest.raises(BuildError, match=message):
             call()
+    with pytest.raises(RunError):
+        b.run(x.expand(1, 4), {"x": np.ones((3, 4))})
 
 
 def test_each_value_has_a_builder(b):

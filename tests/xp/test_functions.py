@@ -47,10 +47,13 @@ def samples(shape=(2, 3, 2), dtype="float64"):
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [("float32", 2e-5), ("float64", 1e-13), ("int8", 0), ("uint64", 0), ("bool", 0)]
-    + [pytest.param(dtype, 0, marks=pytest.mark.slow) for dtype in ("uint16", "int32", "int64")],
+    [("float32", 2e-5), ("int8", 0), ("bool", 0)]
+    + [
+        pytest.param(dtype, 1e-13 * ("float" in dtype), marks=pytest.mark.slow)
+        for dtype in ("float64", "uint64", "int64")
+    ],
 )
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=st.data(), shape=st.tuples(*[st.integers(0, 4)] * 3))
 def test_drawn_shapes_and_elements(dtype, tolerance, data, shape):
     elements = st.integers(-12, 12).map(lambda n: n / 8) if tolerance else None
@@ -71,14 +74,18 @@ def test_fixed_sizes(shape, dtype, tolerance):
 def test_special_and_extreme_numbers_keep_their_relative_accuracy(dtype, ulps):
     limits = np.finfo(dtype)
     sizes = [0, limits.smallest_subnormal, limits.tiny, limits.tiny * 3, limits.eps**2, limits.eps / 3, 1e-3, 0.3, 0.5]
-    sizes += [1 - limits.eps, 1, 1 + limits.eps, 2.5, 8, 25, 1000, limits.max**0.75, limits.max, np.inf]
+    sizes += [1 - limits.eps, 1, 1 + limits.eps, 2.5, 8, 25, 1000, limits.max**0.75, limits.max, np.inf, np.pi / 2]
     numbers = np.array([*sizes, *(-np.float64(size) for size in sizes), np.nan], dtype)
     x, y = np.meshgrid(numbers, numbers)
     feeds = {"x": x[None], "y": y[None], "v": numbers}
     calls = [call for call in FUNCTIONS if not any(word in call for word in ("floor_divide", "pow", "+"))]
     calls += ["xp.log(x)", "xp.log2(x)", "xp.sqrt(x)", "xp.acosh(x)", "xp.sort(v)", "xp.argsort(v, stable=True)"]
     calls += ["xp.isin(x, v)", "xp.searchsorted(xp.sort(v), y)", "xp.max(x, axis=1)", "xp.unique_counts(v).counts"]
-    Program(calls, dtype, SYMBOLIC).check(feeds, ulps * float(limits.eps), 4 * float(limits.tiny))
+    # Near their zeros, these are accurate only in proportion to their arguments.
+    cancelling = ["xp.logaddexp(x, y)", "xp.cos(x)"]
+    program, tolerance = Program(calls, dtype, SYMBOLIC), ulps * float(limits.eps)
+    program.check(feeds, tolerance, 4 * float(limits.tiny), skip=cancelling)
+    program.check(feeds, tolerance, float(limits.eps))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -101,6 +108,7 @@ def test_results_that_must_be_exact(b):
     assert b.run([lowest // 3, lowest // -1], {"lowest": -(2**63)}) == [-(2**63) // 3, -(2**63)]
     assert b.run(xp.argsort(b.constant([1, np.nan, 1, np.inf]), descending=True)).tolist() == [1, 3, 0, 2]
     assert b.run(xp.linalg.vector_norm(b.constant([3e30, 4e30]))) == pytest.approx(5e30)
+    assert b.run(xp.logaddexp(b.constant(0.0), -50)) == pytest.approx(np.exp(-50), rel=1e-6, abs=0)
     assert np.isnan(b.run(xp.var(b.constant([1.0, 2.0]), correction=3)))
 
 

@@ -32,6 +32,7 @@ def samples(batch, rows, columns, dtype="float64"):
     return {"s": sample(batch, rows, rows, dtype=dtype), "x": sample(batch, rows, columns, dtype=dtype, seed=1)}
 
 
+@pytest.mark.slow
 def test_symbolic_sizes():
     program = Program(SQUARE + ANY + NORMS, "float64", SYMBOLIC)
     for sizes in [(2, 3, 5), (1, 6, 2), (3, 1, 1), (2, 4, 4), (1, 30, 20)]:
@@ -74,7 +75,8 @@ def test_a_matrix_with_no_result_gives_nans_only_for_itself(b):
         "xp.linalg.eigh(s).eigenvectors ** 2 * xp.linalg.eigvalsh(s)",
         f"xp.linalg.cholesky({GRAM})",
         pytest.param("xp.concat(xp.linalg.qr(x), axis=1)", marks=pytest.mark.slow),
-        pytest.param("xp.linalg.pinv(x) + xp.linalg.pinv(x.mT).mT", marks=pytest.mark.slow),
+        pytest.param("xp.linalg.pinv(x)", marks=pytest.mark.slow),
+        pytest.param("xp.linalg.svd(x.mT).Vh ** 2", marks=pytest.mark.slow),
         pytest.param("xp.linalg.svd(x, full_matrices=False).U ** 2 * xp.linalg.svdvals(x)", marks=pytest.mark.slow),
     ],
 )
@@ -86,6 +88,9 @@ def test_first_and_second_derivatives(call):
 def test_the_gradient_of_eigenvalues_that_are_equal(b):
     x = b.input("x", "float32", [3, 3])
     assert_allclose(b.run(b.grad(xp.linalg.matrix_norm(x, ord="nuc"), x)[0], {"x": np.eye(3)}), np.eye(3), atol=1e-6)
+    values, vectors = xp.linalg.eigh(x)
+    root = vectors * values.sqrt() @ vectors.mT
+    assert np.isnan(b.run(b.grad(root, x)[0], {"x": np.eye(3)})).any()  # the vectors have none there
 
 
 def test_sizes_that_do_not_fit_are_refused(b):

@@ -149,7 +149,13 @@ def expand(x: Value, sizes: Any) -> Value:
             f"{x._graph.origin()}: {x._type} cannot be broadcast to {list(sizes)}. Only axes of size 1 grow, and new "
             "axes come first. Give a size that has no name as x.length(axis)."
         )
-    return core.op("Expand", x, wanted) if wanted else x._graph.read(x)
+    if not wanted:
+        return x._graph.read(x)
+    y = core.op("Expand", x, wanted)
+    pairs = zip(x._type.shape or (), wanted[extra:], strict=True)
+    if all(old == 1 or (isinstance(new, int | Dim) and size_of(new) == old) for old, new in pairs):
+        return y
+    return core.op("Reshape", y, wanted, allowzero=1)  # fails at run time if a size was broadcast
 
 
 def broadcast_together(*values: Value) -> list[Value]:

@@ -173,6 +173,8 @@ class Value(ElementwiseMethods, ReductionMethods, ShapeMethods):
             """Raises TypeError. Get the elements with `b.run`."""
             raise TypeError(f"{self._name!r} has no elements until the graph runs. Get them with b.run(value, feeds).")
 
+        __float__ = __int__ = __array__
+
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         """Returns `builder.xp`, which has the functions of the Array API standard."""
         xp = import_module("builder.xp")

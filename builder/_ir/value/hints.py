@@ -59,7 +59,7 @@ ATTRIBUTES = {
     "new_zeros": "Use x.builder.zeros(shape, x.dtype)",
     "new_ones": "Use x.builder.ones(shape, x.dtype)",
     **dict.fromkeys(["matmul", "mm", "bmm", "dot"], "Use x @ y"),
-    **dict.fromkeys(["item", "numpy", "tolist"], _RUN),
+    **dict.fromkeys(["item", "numpy", "tolist", "__dlpack__"], _RUN),
     **dict.fromkeys(["contiguous", "clone", "copy", "cpu", "cuda"], _PLACE),
     **dict.fromkeys(["backward", "grad", "requires_grad", "requires_grad_"], _GRADIENT),
     **dict.fromkeys(["add_", "sub_", "mul_", "div_", "clamp_", "masked_fill_", "relu_"], _CHANGE),

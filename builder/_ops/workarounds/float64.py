@@ -17,6 +17,8 @@ from builder._ops.workarounds.common import HAS_WHERE
 from builder._ops.workarounds.registry import workaround
 
 _STEP = 0.5  # of the quadrature for erfc, whose relative error is exp(-(pi / _STEP) ** 2)
+# Pi / 2 in three parts. The first two have 33 bits, so that their multiples are exact.
+_QUARTER_TURN = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21
 _HUGE = 1e9  # from here on, x * x + 1 rounds to x * x
 
 
@@ -49,6 +51,13 @@ def _atan(x: Value) -> Value:
     rough = op("Atan", x.astype("float32")).astype(x.dtype)
     sine, cosine = rough.sin(), rough.cos()
     return rough + (x * cosine - sine) / (cosine + x * sine)
+
+
+def _tan(x: Value) -> Value:
+    """Sin and Cos are off by 1e-16 near their zeros, so the quarter turns are taken off first."""
+    turns = where(abs(x) < 1e6, (x * (2 / math.pi) + 0.5).floor(), 0)
+    rest = reduce(lambda rest, part: rest - turns * part, _QUARTER_TURN, x)
+    return where((turns / 2).floor() * 2 < turns, -rest.cos() / rest.sin(), rest.sin() / rest.cos())
 
 
 def _sinh(x: Value) -> Value:
@@ -101,7 +110,7 @@ _FORMS: dict[str, Callable[[Value, Node], Value]] = {
     "Sinh": lambda x, node: _sinh(x),
     "Softplus": lambda x, node: _softplus(x),
     "Softsign": lambda x, node: x / (1 + abs(x)),
-    "Tan": lambda x, node: x.sin() / x.cos(),
+    "Tan": lambda x, node: _tan(x),
     "ThresholdedRelu": lambda x, node: where(x > node.attr("alpha"), x, 0),
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from inspect import signature
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from builder._ir.value import Value
 from builder._util.origin import user_line
 from builder.xp import linalg
 from builder.xp._calls import graph_of, operands
+from builder.xp._manipulation import PadMode
 from builder.xp._numpy import extras
 from builder.xp._numpy.arguments import check_ignorable, missing
 
@@ -132,6 +133,9 @@ _TABLE: dict[str, tuple[Callable[..., Any], str]] = {
 }
 
 
+_MODES: dict[Any, tuple[str, ...]] = {np.pad: get_args(PadMode), np.linalg.qr: ("reduced", "complete")}
+
+
 def _numpy_function(name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     return getattr(np.linalg if module else np, attribute, None)  # None if this NumPy is too old to have it
@@ -152,6 +156,10 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     else:
         given = dict(zip([*leading, *renamed], args, strict=False)) | kwargs
         positional = [given.pop(key) for key in leading]
+    if function in _MODES and given.get("mode", _MODES[function][0]) not in _MODES[function]:
+        raise TypeError(
+            f"{user_line()}: {name} cannot honour `mode={given['mode']!r}`. Choose from {_MODES[function]}."
+        )
     options, accepted = {}, signature(ours).parameters if given else {}
     for key, argument in given.items():
         if renamed.get(key, key) not in accepted or key == "copy":
