@@ -58,11 +58,13 @@ class Ops:
 
 def _hint(name: str) -> str:
     """What to write in place of a name that is no op, such as one of PyTorch's or NumPy's functions."""
+    if not name.islower():
+        return suggestion(name, op_names()) or ""
     spelled = next((op for op in op_names() if op.lower() == name.replace("_", "").lower()), None)
     choices = [f"b.op.{spelled}"] if spelled else []
     if not name.startswith("_") and hasattr(Value, name):
         choices.append(f"x.{name}()")
-    elif name.islower() and name in import_module("builder.xp").__all__:
+    elif name in import_module("builder.xp").__all__:
         choices.append(f"xp.{name}")
     return f"Write {' or '.join(choices)}." if choices else suggestion(name, op_names()) or ""
 

@@ -20,7 +20,7 @@ def test_the_public_names():
     classes = {"Builder", "Conditional", "Loop", "Node", "Trainer", "Value"}
     classes |= {"Dim", "History", "Profile", "SizeComparison", "Summary"}
     functions = {"convert", "draw", "simplify", "summary", "vjp"}
-    assert set(builder.__all__) == classes | errors | functions | {"losses", "nn", "optim"}
+    assert set(builder.__all__) == classes | errors | functions | {"losses", "nn", "optim", "xp"}
 
 
 def test_scopes_prefix_names(b):
