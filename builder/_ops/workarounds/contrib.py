@@ -7,6 +7,7 @@ from builder._ir.foreign import UNTYPED
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.assertions import runtime_assert
+from builder._ops.contrib.packed_weights import unpacked_zero_points
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.registry import workaround
 
@@ -35,3 +36,17 @@ def _past_without_present(node: Node) -> Rewritten:
     if node.input(6) is None or len(node.outputs) > 1:
         return None
     return _add_again(node, node.inputs, [f"{node.y.name}.present_{kind}" for kind in ("key", "value")])
+
+
+@workaround("com.microsoft.MatMulNBits")
+def _float_zero_points(node: Node) -> Rewritten:
+    """With `g_idx`, the CPU's kernel takes 8 for every packed zero point."""
+    packed, scales = node.input(3), node.input(2)
+    if node.input(4) is None or packed is None or scales is None or packed.dtype != "uint8":
+        return None
+    assert node.source
+    sizes = {"bits": 4} | {attribute.name: attribute.i for attribute in node.source.attribute}
+    if min(sizes.get(name, 0) for name in ("K", "N", "block_size")) < 1:
+        return None
+    zeros = unpacked_zero_points(packed, sizes["N"], -(-sizes["K"] // sizes["block_size"]), sizes["bits"])
+    return _add_again(node, [*node.inputs[:3], zeros.astype(scales.dtype), *node.inputs[4:]])

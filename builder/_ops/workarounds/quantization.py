@@ -1,8 +1,7 @@
-"""Quantizations that onnxruntime's optimizer changes when it copies or merges them, and one wrong kernel."""
+"""Quantizations that onnxruntime's optimizer changes when it copies or merges them."""
 
 from builder._ir.array import core
 from builder._ir.node import Node
-from builder._ops.contrib.packed_weights import unpacked_zero_points
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.common import PatternValue, with_opaque_input
 from builder._ops.workarounds.registry import emit_again, workaround
@@ -31,18 +30,3 @@ def _dtype_by_zero_point(node: Node) -> Rewritten:
 def _quantize_only_its_input(node: Node) -> Rewritten:
     y = PatternValue(node.y)
     return with_opaque_input(node, 0) if patterns.spreading_quantization(y) or patterns.quantized_move(y) else None
-
-
-@workaround("com.microsoft.MatMulNBits")
-def _float_zero_points(node: Node) -> Rewritten:
-    """With `g_idx`, the CPU's kernel takes 8 for every packed zero point."""
-    packed, scales = node.input(3), node.input(2)
-    if node.inline or node.input(4) is None or packed is None or scales is None or packed.dtype != "uint8":
-        return None
-    assert node.source
-    sizes = {"bits": 4} | {attribute.name: attribute.i for attribute in node.source.attribute}
-    if min(sizes.get(name, 0) for name in ("K", "N", "block_size")) < 1:
-        return None
-    zeros = unpacked_zero_points(packed, sizes["N"], -(-sizes["K"] // sizes["block_size"]), sizes["bits"])
-    inputs = (*node.inputs[:3], zeros.astype(scales.dtype), *node.inputs[4:])
-    return node.y._graph.add(node.moved(inputs, node.frame), [node.y._type], [node.y.name])
