@@ -138,9 +138,10 @@ def module(name):
 
 
 def export(name, exporter):
-    """Writes the module's file, in training mode, which keeps batch norm apart from its convolution."""
+    """Writes the module's file, in training mode."""
     if exporter == "dynamo":
         options = {"dynamic_shapes": [{0: "N"}], "external_data": False, "verbose": False}
+        options["optimize"] = name != "MobileNet"  # it would fold each batch norm, which it writes in eval mode
     else:
         options = {"dynamic_axes": {"x": {0: "N"}}, "dynamo": False, "training": torch.onnx.TrainingMode.TRAINING}
     FILES.mkdir(parents=True, exist_ok=True)

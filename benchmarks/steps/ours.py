@@ -64,7 +64,7 @@ MODELS = {"small MLP": small_mlp, "MLP": mlp, "CNN": cnn, "transformer": transfo
 def build(name, exporter="dynamo", **options):
     """The builder, and its trainer."""
     if name in EXPORTED:
-        b = Builder.from_onnx(file_of(name, exporter))
+        b = Builder.from_onnx(file_of(name, exporter), switch_modes=True)
         logits = b.outputs["y"]
     elif name == "MiniLM":
         b, logits = minilm()
