@@ -11,6 +11,7 @@ import numpy as np
 
 from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.array.elementwise import where
 from builder._ir.literals import lift
 from builder._ir.value import Value
 from builder._util.arguments import check_int
@@ -182,9 +183,12 @@ def _positions(x: Value, size: Any) -> Value:
 
 
 def _interpolate(x: Value, axis: int, size: Any, factor: float, mode: str) -> Value:
-    """Resizes one axis by a fractional factor. Resize rounds the size in float32, and may ignore the factor."""
+    """Resizes one axis by a fractional factor. Resize rounds the size in float32."""
     wide, last = core.widened(x), core.length(x, axis) - 1
-    places = (_positions(x, size).astype(wide.dtype) + 0.5) * (1 / factor) - 0.5
+    step = lift(x._graph, 1 / factor, wide.dtype)
+    if mode == "linear":  # as in PyTorch, an axis that keeps its size is copied
+        step = where(last + 1 == size, 1, step)
+    places = (_positions(x, size).astype(wide.dtype) + 0.5) * step - 0.5
     below = op("Floor", places)
     terms = []
     for offset in (0, 1) if mode == "linear" else (-1, 0, 1, 2):

@@ -113,6 +113,7 @@ SPATIAL = [
         for size in ({"scale_factor": (2, 3)}, {"scale_factor": (0.7, 1.5)}, {"size": (1, 26)})
     ),
     ("Upsample", (None, 1.7, "bilinear", True), {}),
+    ("Upsample", (None, 1.1, "bilinear"), {}),
     ("Flatten", (), {}),
     ("Flatten", (0, -2), {}),
     ("Unflatten", (3, (-1, 2)), {}),
