@@ -98,6 +98,13 @@ def test_nextafter_is_exact(dtype):
     Program(calls, dtype, {"x": x.shape}).check({"x": x})
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_odd_functions_keep_the_sign_of_zero(b, dtype):
+    x = b.input("x", dtype, [2])
+    functions = [xp.sin, xp.tan, xp.asin, xp.atan, xp.sinh, xp.asinh, xp.atanh, xp.expm1, xp.log1p, xp.trunc]
+    assert np.signbit(b.run([f(x) for f in functions], {"x": [0.0, -0.0]})).tolist() == [[False, True]] * 10
+
+
 def test_results_that_must_be_exact(b):
     twos, tens = np.arange(-100, 100), np.arange(11)
     assert b.run(xp.log2(b.constant(2.0**twos, "float32"))).tolist() == twos.tolist()

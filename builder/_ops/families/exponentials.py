@@ -19,9 +19,10 @@ def _log1p(node: Node) -> Value:
     """The rounding of 1 + x enters the logarithm and the divisor alike, and cancels."""
     x = widened(node.x)
     rounded = 1 + x
-    unchanged = (rounded == 1) | (x == math.inf)
-    rounded = where(unchanged, 2, rounded)
-    return where(unchanged, x, rounded.log() * (x / (rounded - 1))).astype(node.x.dtype)
+    changed = (abs(rounded - 1) > 0) & (x < math.inf)
+    rounded = where(changed, rounded, 2)
+    # x comes last, since onnxruntime's Where turns a -0 in its first choice into 0.
+    return where(changed, rounded.log() * (x / (rounded - 1)), x).astype(node.x.dtype)
 
 
 @decomposition("Expm1")
@@ -31,7 +32,7 @@ def _expm1(node: Node) -> Value:
     rounded = x.exp()
     near = (abs(x) < 1) & (rounded != 1)
     correction = where(near, x / where(near, rounded, 2).log(), 1)
-    return where(rounded == 1, x, (rounded - 1) * correction).astype(node.x.dtype)
+    return where(abs(rounded - 1) > 0, (rounded - 1) * correction, x).astype(node.x.dtype)
 
 
 REMARKS["LogCumSumExp"] = "It needs the rank of X. An axis of symbolic size may have up to 2³¹ elements."

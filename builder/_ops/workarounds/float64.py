@@ -19,6 +19,7 @@ from builder._ops.workarounds.registry import workaround
 _STEP = 0.5  # of the quadrature for erfc, whose relative error is exp(-(pi / _STEP) ** 2)
 # Pi / 2 in three parts. The first two have 33 bits, so that their multiples are exact.
 _QUARTER_TURN = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21
+_KEEP_ZEROS = {"Asin", "Asinh", "Atan", "Atanh", "Sinh"}  # their forms would turn -0 into 0
 _HUGE = 1e9  # from here on, x * x + 1 rounds to x * x
 
 
@@ -119,4 +120,5 @@ _FORMS: dict[str, Callable[[Value, Node], Value]] = {
 def _without_float64_kernel(node: Node) -> Rewritten:
     if node.x.dtype != "float64" or node.x._graph.opset < HAS_WHERE:
         return None
-    return [_FORMS[node.op](node.x, node)]
+    y = _FORMS[node.op](node.x, node)
+    return [where(abs(node.x) > 0, y, node.x) if node.op in _KEEP_ZEROS else y]
