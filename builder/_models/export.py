@@ -19,7 +19,7 @@ from builder._runtime.folding import folding
 from builder._util.collector import collector_paused
 from builder._util.errors import BuildError
 from verify import check
-from verify._exports import NEWEST_OPSET, Array, Shape, shapes_differ, type_from_proto
+from verify._exports import NEWEST_OPSET, Array, Shape, report, shapes_differ, type_from_proto
 
 
 def check_opset(opset: object) -> int:
@@ -62,14 +62,26 @@ def checked_model(
     inputs = [simplified[value] for value in declared]
     model = write(simplified.graph, copies, opset, frozen, inputs, store, exporting=True).model
     _restore_interface(model.graph, graph, outputs)
-    for info in (*model.graph.input, *model.graph.output):
-        if not _has_rank(info):
-            raise BuildError(
-                f"The rank of {info.name!r} is unknown, but ONNX requires one of a model's inputs and outputs. "
-                "Give an input a shape, and an output a rank with .reshape(...) or .ravel()."
-            )
-    _check(model)
+    if not (unranked := _unranked(model.graph)):
+        _check(model)
+    elif _unranked(graph.metadata.header.graph):  # the imported file left a rank open too, which runtimes accept
+        _check_unranked(model)
+    else:
+        raise BuildError(
+            f"The rank of {unranked[0].name!r} is unknown, but ONNX requires one of a model's inputs and outputs. "
+            "Give an input a shape, and an output a rank with .reshape(...) or .ravel()."
+        )
     return model
+
+
+def _unranked(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    return [info for info in (*graph.input, *graph.output) if not _has_rank(info)]
+
+
+def _check_unranked(model: onnx.ModelProto) -> None:
+    """onnx's checker would stop at the first missing rank, so our check stands in for it."""
+    if faults := [finding for finding in check(model) if finding.severity == "error"]:
+        raise BuildError(f"The model would not be valid. {report(f'At {faults[0].node}', faults[0])}")
 
 
 def _check(model: onnx.ModelProto) -> None:
