@@ -179,3 +179,15 @@ def test_a_window_over_an_unknown_rank_trains_as_over_a_known_one(node):
     assert weights[0]["k"][0] != 1
     for name, array in weights[1].items():
         assert_allclose(weights[0][name], array, rtol=1e-5)
+
+
+def test_our_check_decides_where_only_the_inference_of_onnx_objects(b):
+    model = b.to_onnx({"y": b.op.StringNormalizer(b.input("x", "string", ["B", "N"]))})  # onnx reads B as 0
+    assert [node.op_type for node in model.graph.node] == ["StringNormalizer"]
+    with pytest.raises(onnx.shape_inference.InferenceError):
+        onnx.checker.check_model(model, full_check=True)
+
+
+def test_an_imported_rank_may_stay_open():
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 13]> g (float[] x) => (float[] y) {y=Neg(x)}')
+    assert run_model(builder.convert(model, 17), {"x": np.float32([[1]])})["y"].tolist() == [[-1]]
