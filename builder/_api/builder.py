@@ -34,6 +34,7 @@ from builder._ir.scopes import scope
 from builder._ir.value import Operand, Predicate, Value
 from builder._models.export import check_opset, export
 from builder._models.importing.model import import_model
+from builder._models.importing.plan import Stated
 from builder._models.saving import save
 from builder._onnx.reader import Reader
 from builder._onnx.subgraphs import SUBGRAPH_READERS
@@ -85,6 +86,9 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
         *,
         seed: int = 0,
         params: Sequence[str] | str = (),
+        constants: Sequence[str] | str = (),
+        tied: Sequence[Sequence[str]] = (),
+        accept_guesses: bool = False,
         switch_modes: bool = False,
     ) -> Builder:
         """Imports a model. Its values are in `inputs`, `outputs`, `params` and `values`, under the file's names.
@@ -94,6 +98,9 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
             opset: The opset of new nodes and of exports. By default the file's.
             seed: As for `Builder`.
             params: Globs of float initializers to train although they look like constants, as a learned scalar does.
+            constants: Globs of float initializers that are never trained, such as a buffer. They outrank `params`.
+            tied: Groups of names. The tensors after a group's first are copies or transposes of it, and stay so.
+            accept_guesses: Lets a `Trainer` go ahead where the file leaves a role in doubt.
             switch_modes: Makes batch norm and dropout follow `training` instead of the file's mode.
 
         Raises:
@@ -107,8 +114,8 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
             ['w']
         """
         builder = cls(21 if opset is None else opset, seed)
-        chosen = [params] if isinstance(params, str) else list(params)
-        graph, _ = import_model(model_or_path, opset, seed, chosen=chosen, tuning=True, switch_modes=switch_modes)
+        stated = Stated.of(params, constants, tied, accept_guesses)
+        graph, _ = import_model(model_or_path, opset, seed, stated=stated, tuning=True, switch_modes=switch_modes)
         builder._adopt(graph)
         return builder
 

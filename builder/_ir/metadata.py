@@ -4,11 +4,51 @@ from collections.abc import Callable
 from typing import Any
 
 import onnx
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._util.origin import dotted
+from verify._exports import Array
+
+
+@frozen
+class Doubt:
+    """Why the tensors `names` of an imported model might not train as they should, and what settles that."""
+
+    names: tuple[str, ...]
+    problem: str
+    fix: str
+
+
+@frozen(eq=False)
+class Source:
+    """The tensor of a file from which a weight is extracted. Older checkpoints hold that tensor in its place."""
+
+    names: tuple[str, ...]  # that it may have in a checkpoint
+    shape: tuple[int, ...]
+    extract: Callable[[Array], Array]
+    default: Array | None  # the weight's array, if such a checkpoint may lack it
+
+
+@frozen(eq=False)
+class StandIn:
+    """A tensor of a file that is no weight, but a constant or a view of the params `pieces`."""
+
+    stored: str
+    pieces: tuple[str, ...]
+    compute: Callable[..., Array]
+
+
+@define(eq=False)
+class Provenance:
+    """How the tensors of an imported file became params, states and constants. The keys are the builder's names."""
+
+    reasons: dict[str, str] = Factory(dict)
+    doubts: list[Doubt] = Factory(list)
+    sources: dict[str, Source] = Factory(dict)
+    stand_ins: dict[str, StandIn] = Factory(dict)
+    standing: dict[Value, str] = Factory(dict)  # the values of the stand-ins, their rewritten copies included
 
 
 @define(eq=False)
@@ -20,6 +60,7 @@ class Metadata:
     outputs: dict[str, Value] = Factory(dict)  # of an imported model
     foreign: dict[Node, None] = Factory(dict)  # an ordered set
     gradient_rules: dict[str, Callable[..., Any]] = Factory(dict)  # by qualified op
+    provenance: Provenance = Factory(Provenance)
     modules: dict[str, str] = Factory(dict)  # by the layer of an imported node, the path of its module
     owners: dict[Value, str] = Factory(dict)  # the modules of imported weights, where their names do not tell
 

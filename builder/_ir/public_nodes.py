@@ -107,6 +107,9 @@ class _UserRewrite(CopyHooks):
         assert made
         if made.foreign:
             graph.journal.put(graph.metadata.foreign, made, None)
+        standing = graph.metadata.provenance.standing
+        if outputs[0] in standing:
+            graph.journal.put(standing, copies[0], standing[outputs[0]])
         self.copy.keep_states(zip(outputs, copies, strict=True))
         with graph.deriving(None):
             given = self._replace(Node(made))

@@ -73,12 +73,25 @@ class CommonSubexpressions:
 
 def simplifications(identities: Identities) -> Rewrites:
     """The rewrites that go after folding, and before `CommonSubexpressions`."""
-    return [fold_small_constants, identities, remove_no_op, partial(merge_transposes, identities)]
+    return [
+        fold_small_constants,
+        identities,
+        remove_no_op,
+        partial(merge_transposes, identities),
+        partial(remove_idle_choice, identities),
+    ]
 
 
 def remove_no_op(node: Node) -> Rewritten:
     """Replaces a node that returns its input unchanged by that input."""
     return shaped_like_outputs([node.x], node) if node.op in _IS_NO_OP and _IS_NO_OP[node.op](node) else None
+
+
+def remove_idle_choice(identities: Identities, node: Node) -> Rewritten:
+    """Replaces a Where between a value and itself, as one that only stops a part of the gradient is."""
+    if node.op != "Where" or identities.source(node.operands[1]) is not identities.source(node.operands[2]):
+        return None
+    return shaped_like_outputs([node.operands[2]], node) if core.same_shape(node.operands[2], node.y) else None
 
 
 def merge_transposes(identities: Identities, node: Node) -> Rewritten:

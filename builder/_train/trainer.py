@@ -1,6 +1,6 @@
 """The Trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, overload
 
@@ -29,9 +29,10 @@ from builder._train.loop.inference import Inference
 from builder._train.loop.metrics import MetricAccumulator, ScalarMetrics, scalar_names
 from builder._train.profile import Profile, profile
 from builder._train.running.resident import single_process_runner
+from builder._train.running.runner import Runner
 from builder._train.state import State
 from builder._train.step.graph import StepGraph
-from builder._train.step.selection import Params, Selection
+from builder._train.step.selection import Params, Selection, check_roles, listed_params
 from builder._train.step.update import UpdateConfig
 from builder._util.atomic import check_writable
 from builder._util.collector import collector_paused
@@ -126,16 +127,26 @@ class Trainer:
         if layout and isinstance(world, MpiWorld):
             check_rows_are_independent(list(self._scalars.values.values()), layout)
         metrics = named | self._scalars.extras
-        self._step = StepGraph(graph, loss, config, params, metrics, updates, is_cpu(providers), compile)
-        self._state = State(graph, self._step.initial())
-        self._profile = partial(profile, threads=threads or world.threads, providers=providers)
-        self._runner = (
-            DataParallelRunner(self._step, self._state, self._load, world, layout, named)
+        params, updates = listed_params(params), listed_params(updates)
+        self._make_step = partial(StepGraph, graph, loss, config, params, metrics, updates, is_cpu(providers), compile)
+        self._check_roles = partial(check_roles, graph, loss, params)
+        self._make_runner: Callable[..., Runner] = (
+            partial(DataParallelRunner, world=world, layout=layout, metrics=named)
             if layout and isinstance(world, MpiWorld)
-            else single_process_runner(self._step, self._state, self._load)
+            else single_process_runner
         )
-        self._inferences: dict[tuple[int, ...], Inference] = {}
+        self._profile = partial(profile, threads=threads or world.threads, providers=providers)
+        self._build()
         graph.weights.trainers += 1
+
+    def _build(self) -> State:
+        """Builds the step and a fresh state. That happens again if a checkpoint unties an imported model's weights."""
+        step = self._make_step()
+        self._check_roles([weight.name for weight in step.trained])
+        state = State(self._graph, step.initial())
+        self._runner, self._step, self._state = self._make_runner(step, state, self._load), step, state
+        self._inferences: dict[tuple[int, ...], Inference] = {}
+        return state
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -445,7 +456,7 @@ class Trainer:
             >>> trainer.step({"x": [2.0]}) == first
             True
         """
-        checkpoints.restore(path, missing_ok, self._step, self._state, self._world)
+        checkpoints.restore(path, missing_ok, self._step, self._state, self._world, self._build)
 
     @writes_weights
     def load_weights(self, path: Path, *, strict: bool = True) -> None:
@@ -473,7 +484,7 @@ class Trainer:
             >>> float(b.get_weights()["w"]), int(trainer.state()["optim.step"])
             (1.0, 1)
         """
-        self._state.commit(checkpoints.load_weights(path, self._graph.weights, strict))
+        checkpoints.load_weights(path, self._state, strict, self._build)
 
     @reads_weights
     def export(self, outputs: Mapping[str, Value], opset: int | None = None, *, ema: bool = False) -> onnx.ModelProto:

@@ -124,6 +124,11 @@ class Value(ElementwiseMethods, ReductionMethods, ShapeMethods):
         return self
 
     @property
+    def module(self) -> str:
+        """The path of the module, layer or scope that made or holds the value, such as "layers.0.fc". Empty if none."""
+        return self._graph.metadata.module_of(self)
+
+    @property
     def dtype(self) -> DType:
         """The NumPy dtype of the elements."""
         return self._type.dtype

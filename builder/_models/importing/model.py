@@ -1,25 +1,28 @@
 """A whole model, read into a new graph."""
 
 from collections.abc import Callable, Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
-import numpy as np
 import onnx
 from attrs import Factory, define, evolve
 
+from builder._ir.array import core
 from builder._ir.foreign import UNTYPED
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._models.importing.evidence import guess
 from builder._models.importing.modules import is_made_up, module_paths
 from builder._models.importing.order import sorted_copy
-from builder._models.importing.roles import Role, Roles
+from builder._models.importing.plan import Plan, Slot, Stated, matches, slot_of
+from builder._models.importing.record import Record, read_record
+from builder._models.importing.roles import NOTED, Role, Roles
+from builder._models.importing.stops import Stops, find_stops, without_padding
+from builder._models.importing.tensors import decide, declare, hold, note_for_conversion
 from builder._onnx.header import function_key, header_of
 from builder._onnx.reader import STANDARD, Inputs, Reader
 from builder._onnx.repairs import repair_model
-from builder._onnx.writer import ROLES
 from builder._util.errors import BuildError
 from builder._util.origin import Origin
 from verify import VerifyError
@@ -38,44 +41,81 @@ from verify._exports import (
     type_from_proto,
 )
 
-_NOTED = {ROLES["param"]: Role.WEIGHT, ROLES["stored"]: Role.STATISTIC, ROLES["constant"]: Role.SETTING}
 # Faults of a file that do not touch its meaning, and that a written model no longer has.
 _MENDED = ("graph.declared_shape", "graph.ir_dtype", "graph.order", "graph.unlisted", "graph.outer_output")
 _MAX_LISTED = 20
-_MAX_INSPECTED = 4096  # elements of a weight, which may be on disk
 
 
 @define(eq=False)
 class _ModelReader(Reader):
     """With `tuning`, initializers become params, states and constants. Without, the model keeps its meaning."""
 
+    main: onnx.GraphProto = Factory(onnx.GraphProto)
+    record: Record | None = None
+    stops: Stops = Factory(Stops)
     roles: Roles = Factory(lambda: Roles({}, 0))
     uses: dict[str, Role] = Factory(dict)
-    chosen: frozenset[str] = frozenset()  # globs of initializers that are weights, wherever they go
+    chosen: frozenset[str] = frozenset()  # without `tuning`, the initializers that are weights wherever they go
+    stated: Stated = Factory(Stated)
     tuning: bool = False
     switch_modes: bool = False
     twins: dict[tuple[Value, Role], Value] = Factory(dict)
     copies: dict[str, str] = Factory(dict)  # initializers that stand in the file as an Identity of another
     reserved: frozenset[str] = frozenset()  # the names of the main graph
+    floats: dict[str, tuple[Array, str]] = Factory(dict)  # the main graph's, with their notes, until they are planned
+    settled: dict[Slot, Value] = Factory(dict)  # the inputs whose name stands for more than one value
+    used_globs: set[str] = Factory(set)
 
     def initializer(self, name: str, array: Array, note: str) -> None:
-        if self._is_chosen(name) and (is_float(array.dtype) or not self.tuning):
-            role = Role.WEIGHT
-        elif not is_float(array.dtype):
-            role = Role.SETTING
-        elif note in _NOTED:
-            role = _NOTED[note]
+        if self.tuning and is_float(array.dtype) and not self._in_subgraph:
+            self.floats[name] = array, note
         else:
-            role = self.uses.get(name, Role.WEIGHT)
-            if self.tuning and _looks_fixed(array):
-                role = Role.SETTING
-        self.scope[name] = held = self._hold(self._unique(name), array, role)
+            self._judge(name, array, note)
+
+    def _judge(self, name: str, array: Array, note: str) -> None:
+        """Holds a tensor whose role needs no look at the others."""
+        use, is_number = self.uses.get(name, Role.WEIGHT), is_float(array.dtype)
+        if is_number and self._is_named(name, self.stated.constants):
+            role, reason = Role.SETTING, "named in constants="
+        elif name in self.chosen or (is_number and self._is_named(name, self.stated.params)):
+            role, reason = Role.WEIGHT, "named in params="
+        elif not is_number:
+            role, reason = Role.SETTING, "no float"
+        elif note in NOTED:
+            role, reason = NOTED[note], "marked so by an export of ours"
+        else:
+            role, reason = guess(array, use) if self.tuning else (use, "")
+        self.scope[name] = held = self._hold(self._unique(name), array, role, reason)
         if held._kind == "param":
             self.graph.metadata.notes[held.name] = note
+
+    def _declare_floats(self) -> None:
+        arrays = {name: array for name, (array, _) in self.floats.items()}
+        copies = {name: source for name, source in self.copies.items() if source in arrays}
+        plan = Plan(
+            self.main,
+            arrays | {name: arrays[source] for name, source in copies.items()},
+            self.roles,
+            self.uses,
+            self.reserved,
+        )
+        decide(
+            self.graph, plan, self.record, {name: note for name, (_, note) in self.floats.items()}, copies, self.stated
+        )
+        names, settled = declare(self.graph, plan)
+        self.scope.update(names)
+        self.settled.update(settled)
+        self.used_globs.update(plan.used_globs)
+        self.floats.clear()
+        for name in self.copies:
+            if name not in copies and (array := self.scope[self.copies[name]]._array) is not None:
+                self._judge(name, array, "")
 
     def define(self, name: str, value: Value, rename: bool) -> None:
         self.scope[name] = value
         if self.named:
+            if padded := self.stops.padded.get(name):
+                self.scope[name] = without_padding(value, self.scope[padded[0]], padded[1])
             name = self._unique(name)
             value._name = name if rename else value.name
             if self.tuning:
@@ -84,24 +124,35 @@ class _ModelReader(Reader):
     def operands(self, proto: onnx.NodeProto) -> list[Value | None]:
         """The node's inputs. Exporters merge equal tensors, so a weight that also configures an op gets a copy."""
         inputs = super().operands(proto)
+        settled = self.settled if self.named else {}
         for index, value in enumerate(inputs):
+            if settled and slot_of(proto, index) in settled:
+                inputs[index] = settled[slot_of(proto, index)]
+                continue
             if value is None or value._kind != "param" or self._is_chosen(value.name):
                 continue
             role = self.roles.of_input(proto, index)
             if role is Role.SETTING or (role is Role.STATISTIC and self.tuning):
                 if (value, role) not in self.twins or self.twins[value, role]._discarded:
                     name = self._unique(value.name)
-                    self.twins[value, role] = self._hold(name, self.graph.weights.arrays[value.name], role)
+                    self.twins[value, role] = self._hold(
+                        name,
+                        self.graph.weights.arrays[value.name],
+                        role,
+                        f"a copy of {value.name!r}, for a use that is not trained",
+                    )
                 inputs[index] = self.twins[value, role]
-        return inputs
+        for index, value in enumerate(inputs if self.named and self.stops.detached else ()):
+            if value is not None and value._array is None and slot_of(proto, index) in self.stops.detached:
+                inputs[index] = core.stop_gradient(value)
+        bias = settled.get(slot_of(proto, len(inputs)))
+        return inputs if bias is None else [*inputs, bias]
 
     def read_nodes(self, protos: Iterable[onnx.NodeProto]) -> None:
         if not (self.named and self.tuning):
             return super().read_nodes(protos)
         if not self._in_subgraph:
-            for name, source in self.copies.items():
-                array = self.scope[source]._array
-                self.initializer(name, self.graph.weights.arrays[source] if array is None else array, "")
+            self._declare_floats()
         return super().read_nodes(proto for proto in protos if not self._held_as_initializer(proto))
 
     def _held_as_initializer(self, proto: onnx.NodeProto) -> bool:
@@ -109,7 +160,7 @@ class _ModelReader(Reader):
         if proto.op_type == "Constant" and proto.domain in STANDARD and self._is_chosen(proto.output[0]):
             (constant,) = self.read_node(proto, [])
             if constant._array is not None and is_float(constant.dtype):
-                self.initializer(proto.output[0], constant._array, "")
+                self._judge(proto.output[0], constant._array, "")
                 return True
         return not self._in_subgraph and not self.copies.keys().isdisjoint(proto.output)
 
@@ -122,21 +173,24 @@ class _ModelReader(Reader):
 
         return SWITCHED[op](results[0]._node) if op in SWITCHED else results
 
-    def _hold(self, name: str, array: Array, role: Role) -> Value:
-        graph, type_ = self.graph, Type(array.dtype, array.shape)
-        if role in (Role.SETTING, Role.NO_GRADIENT):
-            constant = graph.constant(array, name)
-            return graph.register(constant) if self.tuning else constant
-        if role is Role.STATISTIC and self.tuning:
-            return graph.assignments.stored[graph.declare(name, type_, "state", array)]
-        return graph.declare(name, type_, "param", array)
+    def _hold(self, name: str, array: Array, role: Role, reason: str) -> Value:
+        graph = self.graph
+        if self.tuning:
+            graph.metadata.provenance.reasons[name] = reason
+            return hold(graph, name, array, role)
+        return graph.constant(array, name) if role < Role.STATISTIC else hold(graph, name, array, Role.WEIGHT)
 
     @property
     def _in_subgraph(self) -> bool:
         return len(self.scope.maps) > 2
 
     def _is_chosen(self, name: str) -> bool:
-        return name in self.chosen or (self.tuning and any(fnmatchcase(name, glob) for glob in self.chosen))
+        return name in self.chosen or matches(name, self.stated.params)
+
+    def _is_named(self, name: str, globs: Sequence[str]) -> bool:
+        found = [glob for glob in globs if matches(name, [glob])]
+        self.used_globs.update(found)
+        return bool(found)
 
     def _unique(self, name: str) -> str:
         """A free name for an initializer, since sibling subgraphs may use the same one."""
@@ -154,12 +208,14 @@ def import_model(
     *,
     chosen: Sequence[str] = (),
     tuning: bool = False,
+    stated: Stated | None = None,
     switch_modes: bool = False,
     retype: Callable[[dict[str, Type]], dict[str, Type]] = dict,
     rewrite: Callable[[Node], Sequence[Value]] | None = None,
 ) -> tuple[Graph, dict[str, Value]]:
     """The graph, and the values of the main graph by name. Its `header` lists the model's inputs and outputs.
 
+    `chosen` are the initializers that must be params. With `tuning` they are globs, and `stated` may say more.
     `retype` gets the types that the file declares for its inputs, and returns those that inference starts from.
     `rewrite` sees each new node before the next is inferred.
     """
@@ -174,16 +230,23 @@ def import_model(
     stored = {tensor.name for tensor in proto.initializer} | {tensor.values.name for tensor in proto.sparse_initializer}
     defaults = [info.name for info in graph.metadata.header.graph.input if info.name in stored]
     copies = _copies(proto, stored) if tuning else {}
+    record = read_record(proto)
+    stated = stated or Stated(params=chosen if tuning else ())
+    graph.metadata.modules = module_paths(proto) if tuning else {}
     reader = _ModelReader(
         graph,
         own,
         evolve(file, proto=graph.metadata.header),
         functions,
         named=True,
+        main=proto,
+        record=record,
+        stops=find_stops(proto, record) if record and tuning else Stops(),
         roles=roles,
+        stated=stated,
         uses=roles.of_names((node for node in proto.node if copies.keys().isdisjoint(node.output)), [*stored, *copies]),
         copies=copies,
-        chosen=frozenset([*chosen, *defaults]),
+        chosen=frozenset(() if tuning else [*chosen, *defaults]),
         tuning=tuning,
         switch_modes=switch_modes,
         reserved=frozenset([*stored, *(info.name for info in proto.input), *(y for n in proto.node for y in n.output)]),
@@ -196,9 +259,10 @@ def import_model(
     file.close()
     graph.rewrite = None
     if tuning:
-        _check_chosen(graph, chosen)
-        graph.metadata.modules = module_paths(proto)
+        _check_globs(stated, reader.used_globs)
         _find_owners(graph)
+    else:
+        note_for_conversion(graph, record, _copies(proto, stored))
     return graph, dict(reader.scope)
 
 
@@ -207,15 +271,8 @@ def _find_owners(graph: Graph) -> None:
     metadata = graph.metadata
     for node in Live(metadata.outputs.values()).nodes:
         for value in node.operands:
-            if value._node is None and value._kind != "input" and (is_made_up(value.name)):
+            if value._node is None and value._kind != "input" and is_made_up(value.name):
                 metadata.owners.setdefault(value, metadata.module_of(node.y))
-
-
-def _looks_fixed(array: Array) -> bool:
-    """Whether an array seems no weight: a scalar such as an epsilon, or a mask with infinities or the lowest float."""
-    start = array.ravel()[:_MAX_INSPECTED]
-    with np.errstate(all="ignore"):
-        return array.ndim == 0 or not np.isfinite(start + start).all()
 
 
 def _checked(file: ModelFile) -> ModelFile:
@@ -251,7 +308,11 @@ def _input_type(info: onnx.ValueInfoProto) -> Type:
     return type_from_proto(info.type, {name: named(name) for name in names if is_size_name(name)}) or UNTYPED
 
 
-def _check_chosen(graph: Graph, globs: Sequence[str]) -> None:
-    for glob in globs:
-        if not any(name == glob or fnmatchcase(name, glob) for name in graph.params):
-            raise BuildError(f"{glob!r} in params= matches no float initializer or Constant node. Check their names.")
+def _check_globs(stated: Stated, used: set[str]) -> None:
+    for argument, globs in (("params", stated.params), ("constants", stated.constants)):
+        for glob in globs:
+            if glob not in used:
+                raise BuildError(
+                    f"{glob!r} in {argument}= matches no float initializer or Constant node. "
+                    "`onnxwright weights FILE` lists their names."
+                )

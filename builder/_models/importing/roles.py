@@ -9,6 +9,7 @@ import onnx
 
 from builder._onnx.header import all_nodes, function_key
 from builder._onnx.reader import STANDARD
+from builder._onnx.writer import ROLES
 from verify._exports import find_schema
 
 
@@ -19,11 +20,14 @@ class Role(IntEnum):
     WEIGHT = 3
 
 
+# The doc strings with which an export marks its tensors.
+NOTED = {ROLES["param"]: Role.WEIGHT, ROLES["stored"]: Role.STATISTIC, ROLES["constant"]: Role.SETTING}
+
 # Float inputs that configure an op.
 _SETTINGS = {
     "Attention": [3],
     "Clip": [1, 2],
-    "DequantizeLinear": [1, 2],
+    "DequantizeLinear": [0, 1, 2],
     "Dropout": [1],
     "NegativeLogLikelihoodLoss": [2],
     "Pad": [2],
@@ -43,7 +47,25 @@ _CARRIERS = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", 
 # The inputs of these ops have the role of their output, if it is computed from constants and shapes alone.
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Floor", "Ceil", "Reciprocal")
 # onnxruntime's own quantized ops, such as QGemm and MatMulNBits.
-_QUANTIZED = re.compile("^Q[A-Z]|[Qq]uant|NBits|Integer|Bnb4")
+QUANTIZED = re.compile("^Q[A-Z]|[Qq]uant|NBits|Integer|Bnb4")
+# The float inputs of those that are weights all the same: biases, and the inputs that are about to be quantized.
+_UNQUANTIZED = {
+    "DynamicQuantizeLSTM": [0, 3, 7],
+    "DynamicQuantizeMatMul": [0, 4],
+    "MatMulBnb4": [0],
+    "MatMulIntegerToFloat": [6],
+    "MatMulNBits": [0, 5],
+    "QAttention": [2],
+    "QuantizeLinear": [0],
+}
+# Masks, rotary tables, caches and their scales.
+_CONTRIB_SETTINGS = {
+    "Attention": [4, 5],
+    "GroupQueryAttention": [3, 4, 7, 8, 10, 12, 13],
+    "MRotaryEmbedding": [2, 3],
+    "MultiHeadAttention": [5, 6, 7],
+    "RotaryEmbedding": [2, 3],
+}
 
 
 class Roles:
@@ -57,12 +79,15 @@ class Roles:
         standard = [node for node in listed if node.domain in STANDARD]
         static = _static_names(standard, stored)
         scales = {node.output[1] for node in standard if node.op_type == "DynamicQuantizeLinear"}
+        products = {node.output[0] for node in standard if node.op_type in ("MatMulInteger", "ConvInteger")}
+        # What multiplies one of these is a scale.
+        scales |= {node.output[0] for node in standard if node.op_type == "Cast" and node.input[0] in products}
         roles: dict[str, Role] = {}
         for node in reversed(listed):
             op = node.op_type if node.domain in STANDARD else None
             for index, name in enumerate(node.input):
                 role = self.of_input(node, index)
-                if op == "Mul" and not scales.isdisjoint(node.input):
+                if op == "Mul" and name not in scales and not scales.isdisjoint(node.input):
                     role = Role.SETTING
                 elif (
                     op == "Concat"
@@ -79,8 +104,10 @@ class Roles:
                 inner = self.of_names(function.node)
                 self._of_parameters[key] = [inner.get(name, Role.WEIGHT) for name in function.input]
             return self._of_parameters[key][index]
-        if node.domain == "com.microsoft" and index > 0 and _QUANTIZED.search(node.op_type):
-            return Role.SETTING
+        if node.domain == "com.microsoft":
+            if QUANTIZED.search(node.op_type):
+                return Role.WEIGHT if index in _UNQUANTIZED.get(node.op_type, ()) else Role.SETTING
+            return Role.SETTING if index in _CONTRIB_SETTINGS.get(node.op_type, ()) else Role.WEIGHT
         schema = find_schema(node.op_type, self._opset) if node.domain in STANDARD else None
         if schema is None or schema.op in ("CastLike", "Shape"):
             return Role.WEIGHT

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from builder._ir.weights import Weights
 from builder._runtime.aliases import check_weights
 from builder._runtime.feeds import listed
 from builder._train.byte_view import as_bytes
+from builder._train.checkpoints.roles import ADOPTED, Migration, adopt, adopted
 from builder._train.checkpoints.tensor_files import Path, read_tensors, write_tensors
 from builder._train.distributed.world import World
 from builder._train.history import Position
@@ -27,33 +28,57 @@ FORMAT = 2
 _FORMAT, _RUN, _CRC = "onnxwright.format", "onnxwright.run", "onnxwright.crc32"
 _KEY = "optim.random_key"
 
+# Builds the trainer's step again after its graph has changed, and returns its new state.
+Rebuild = Callable[[], State]
+
 
 def save(path: Path, step: StepGraph, state: State) -> None:
     """Writes a checkpoint atomically."""
     arrays = state.arrays()
     if unfit := [name for name, array in arrays.items() if array.dtype.kind == "O" or name == "__metadata__"]:
         raise CheckpointError(f"safetensors holds no strings, and no '__metadata__'. Change or rename {unfit}.")
-    run = json.dumps({**_identity(step), "seed": state.seed, "fit": state.position and asdict(state.position)})
+    run = json.dumps(
+        {
+            **_identity(step),
+            **adopted(state.graph),
+            "seed": state.seed,
+            "fit": state.position and asdict(state.position),
+        }
+    )
     write_tensors(path, arrays, {_FORMAT: str(FORMAT), _RUN: run, _CRC: _checksum(run, arrays)})
 
 
-def restore(path: Path, missing_ok: bool, step: StepGraph, state: State, world: World) -> None:
+def restore(path: Path, missing_ok: bool, step: StepGraph, state: State, world: World, rebuild: Rebuild) -> None:
     """Loads a checkpoint into `state`. Rank 0 reads and broadcasts it, so the other ranks need not see the file."""
-    arrays = state.arrays()
+    found: list[Migration] = []
 
-    def read() -> dict[str, Any] | None:
+    def read() -> tuple[dict[str, Any], list[str]] | None:
         if world.rank or (missing_ok and not os.path.exists(path)):
             return None
-        stored, run = _read(path, step, state)
-        arrays.update(stored)
-        return run
+        migration, run = _read(path, step, state)
+        found.append(migration)
+        return run, migration.to_adopt
 
-    if run := world.all_gather("load_checkpoint", read)[0]:
-        position = run["fit"] and Position(**run["fit"])
-        state.commit(world.broadcast(arrays), seed=run["seed"], position=position, resumes=True)
+    if (news := world.all_gather("load_checkpoint", read)[0]) is None:
+        return
+    run, to_adopt = news
+    state = _adopting(state, to_adopt, rebuild)
+    arrays = state.arrays()
+    for migration in found:
+        arrays.update(_with_optional_arrays(migration.arrays_for(arrays), arrays))
+    position = run["fit"] and Position(**run["fit"])
+    state.commit(world.broadcast(arrays), seed=run["seed"], position=position, resumes=True)
 
 
-def _read(path: Path, step: StepGraph, state: State) -> tuple[dict[str, Array], dict[str, Any]]:
+def _adopting(state: State, names: list[str], rebuild: Rebuild) -> State:
+    if not names:
+        return state
+    with state.graph.journal:
+        adopt(state.graph, names)
+        return rebuild()
+
+
+def _read(path: Path, step: StepGraph, state: State) -> tuple[Migration, dict[str, Any]]:
     """Returns a checkpoint's arrays and its `onnxwright.run` metadata, or raises if it does not fit the trainer."""
     label = repr(os.fspath(path))
     arrays, metadata = read_tensors(path)
@@ -70,25 +95,47 @@ def _read(path: Path, step: StepGraph, state: State) -> tuple[dict[str, Array], 
     run, current = json.loads(metadata[_RUN]), state.arrays()
     if metadata[_FORMAT] == "1":
         arrays = _from_format_1(arrays, current, state.graph.states)
-    arrays = _with_optional_arrays(arrays, current)
+    migration, ours = Migration(state.graph, arrays, run), _identity(step)
+    arrays = _with_optional_arrays(migration.arrays_for(current), current)
     weights = {name: array for name, array in arrays.items() if not name.startswith("optim.")}
     if difference := _difference(weights, state.graph.weights.arrays):
         raise CheckpointError(
             f"{label} is a checkpoint of another model: {difference}. Build the same model, "
             "or take the weights that the two share with load_weights(path, strict=False)."
         )
-    if difference := _other_identity(run, _identity(step)) or _difference(arrays, current):
+    theirs = run | {"trained": migration.trained(run["trained"], ours["trained"])}
+    if difference := _other_identity(theirs, ours) or _difference(arrays, current):
         raise CheckpointError(
             f"{label} is a checkpoint of another trainer: {difference}. Give the Trainer the same optimizer, "
             "params, accumulate and ema, or take the weights alone with load_weights."
         )
-    return arrays, run
+    return migration, run
 
 
-def load_weights(path: Path, weights: Weights, strict: bool) -> dict[str, Array]:
-    """Reads any safetensors file, and returns those of its arrays that replace `weights`."""
-    label = repr(os.fspath(path))
-    arrays, _ = read_tensors(path, without="optim.")
+def load_weights(path: Path, state: State, strict: bool, rebuild: Rebuild) -> None:
+    """Reads any safetensors file, and replaces the builder's arrays by those of the same names."""
+    arrays, metadata = read_tensors(path, without="optim.")
+    migration = Migration(state.graph, arrays, _run_or_none(metadata) or {ADOPTED: []})
+    weights = state.graph.weights
+    arrays = _fitting(repr(os.fspath(path)), migration.arrays_for(weights.arrays), weights, strict)
+    if migration.to_adopt:
+        moments = state.optimizer_arrays
+        state = _adopting(state, migration.to_adopt, rebuild)
+        added = migration.arrays_for(weights.arrays)
+        arrays |= {name: added[name] for name in migration.to_adopt}
+        arrays |= {name: array for name, array in moments.items() if name in state.optimizer_arrays}
+    state.commit(arrays)
+
+
+def _run_or_none(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+    try:
+        run = json.loads(metadata.get(_RUN, "null"))
+    except (ValueError, RecursionError):
+        return None
+    return run if isinstance(run, dict) and isinstance(run.get(ADOPTED, []), list) else None
+
+
+def _fitting(label: str, arrays: dict[str, Array], weights: Weights, strict: bool) -> dict[str, Array]:
     current = weights.arrays
     if {*current, *(alias for pairs in weights.aliases.values() for alias, _ in pairs())}.isdisjoint(arrays):
         raise CheckpointError(

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any
@@ -20,6 +20,7 @@ from builder.optim._base import Optimizer
 Selection = Iterable[Value | str] | Value | str
 Params = Iterable[Value | str | Mapping[str, Any]] | Value | str
 
+_MAX_DOUBTS = 5  # that an error spells out
 # The last parts of PyTorch's names, such as "bias", "in_proj_bias" and "weight_hh_l0_reverse".
 _PYTORCH_NAME = re.compile(r"((in|q|k|v)_proj_)?(?P<role>weight|bias)(_[kv]|_(ih|hh|hr)(_l\d+(_reverse)?)?)?")
 # The roles of an op's inputs after the first.
@@ -43,14 +44,19 @@ def select_params(
 ) -> tuple[dict[Value, ParamGroup], dict[str, list[Value]]]:
     """Returns the parameter group of each weight to train, and the weights that each value or glob selects."""
     default = ParamGroup(optimizer)
-    if params is None:
-        return dict.fromkeys(graph.params.values(), default), {}
+    items, left_out = _without_exclusions(graph, params)
+    if items is None:
+        return {weight: default for weight in graph.params.values() if weight not in left_out}, {}
     groups: dict[Value, ParamGroup] = {}
     chosen: dict[str, list[Value]] = {}
-    for index, item in enumerate([params] if isinstance(params, Value | str | Mapping) else params):
+    for index, item in items.items():
         group = _group(item, optimizer, index) if isinstance(item, Mapping) else default
-        found = select(graph, item["params"] if isinstance(item, Mapping) else [item], graph.params, "param")
-        chosen |= found
+        own, not_own = _without_exclusions(graph, item["params"] if isinstance(item, Mapping) else [item])
+        found = select(graph, ["*"] if own is None else own.values(), graph.params, "param")
+        found = {
+            label: [w for w in weights if w not in left_out and w not in not_own] for label, weights in found.items()
+        }
+        chosen |= {label: weights for label, weights in found.items() if weights}
         for weight in chain.from_iterable(found.values()):
             if group is default:
                 groups.setdefault(weight, default)
@@ -61,7 +67,60 @@ def select_params(
                     f"{weight.name!r} is in two groups. Keep it in one, or give the wider glob without a dict: "
                     "it then stands for the weights that no group has."
                 )
+    # A copy that a checkpoint has untied goes on training with its original.
+    for name, stand_in in graph.metadata.provenance.stand_ins.items():
+        if name in graph.params and graph.params[stand_in.pieces[0]] in groups:
+            groups.setdefault(graph.params[name], groups[graph.params[stand_in.pieces[0]]])
     return groups, chosen
+
+
+def listed_params(params: Params | None) -> list[Any] | None:
+    """`params` as a list, which can be read more than once."""
+    return None if params is None else [params] if isinstance(params, Value | str | Mapping) else list(params)
+
+
+def _without_exclusions(graph: Graph, params: Params | None) -> tuple[dict[int, Any] | None, set[Value]]:
+    """Returns the items by index, or None for all weights, and the weights that globs with a "!" leave out."""
+    items = dict(enumerate(listed_params(params) or ()))
+    globs = [items.pop(index)[1:] for index, item in list(items.items()) if _is_exclusion(graph, item)]
+    doubted = {
+        name: None for doubt in graph.metadata.provenance.doubts for name in doubt.names if name not in graph.params
+    }
+    excluded = [glob for glob in globs if _matches(graph, glob, graph.params) or not _named(doubted, [glob])]
+    left_out = set(chain.from_iterable(select(graph, excluded, graph.params, "param").values()))
+    return None if params is None or (globs and not items) else items, left_out
+
+
+def _is_exclusion(graph: Graph, item: object) -> bool:
+    return isinstance(item, str) and item.startswith("!") and item not in graph.params
+
+
+def _named(names: Iterable[str], globs: Sequence[str]) -> set[str]:
+    return {name for name in names if any(name == glob or fnmatchcase(name, glob) for glob in globs)}
+
+
+def check_roles(graph: Graph, loss: Value, params: Params | None, trained: Collection[str]) -> None:
+    """Refuses to train an imported tensor whose role is in doubt, or to pass over one that `params` asks for."""
+    provenance = graph.metadata.provenance
+    if not provenance.doubts:
+        return
+    items = [item["params"] if isinstance(item, Mapping) else item for item in listed_params(params) or ()]
+    items = [part for item in items for part in listed_params(item) or ()]
+    excluded = [item[1:] for item in items if _is_exclusion(graph, item)]
+    globs = [item for item in items if isinstance(item, str)] if len(items) > len(excluded) else ["*"]
+    read = {value.name for value in Live([loss]).leaves}
+    uses_model = not read.isdisjoint(provenance.reasons)
+    others = {name for doubt in provenance.doubts for name in doubt.names if name not in graph.params}
+    others = {name for name in others if name in read or (uses_model and name not in provenance.reasons)}
+    wanted = {*trained, *(_named(others, globs) - _named(others, excluded))}
+    if doubts := [doubt for doubt in provenance.doubts if not wanted.isdisjoint(doubt.names)]:
+        lines = [f"{doubt.problem} {doubt.fix}" for doubt in doubts[:_MAX_DOUBTS]]
+        rest = [name for doubt in doubts[_MAX_DOUBTS:] for name in doubt.names]
+        raise BuildError(
+            "\n  ".join(["The imported model does not tell how some of its tensors should train.", *lines])
+            + f"\n  The same holds for {rest!s:.400}" * bool(rest)
+            + "\nOr give from_onnx accept_guesses=True, to train them as `onnxwright weights FILE` lists them."
+        )
 
 
 def _group(item: Mapping[str, Any], optimizer: Optimizer, index: int) -> ParamGroup:
