@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from builder._autodiff.flow import sources
 from builder._ir.graph import Graph
 from builder._ir.value import Value
-from verify._exports import as_text, is_float
+from verify._exports import as_text
 
 _ROLES = ("param", "state", "constant")
 
@@ -22,10 +22,7 @@ def weights_report(graph: Graph) -> str:
     tensors = sorted(map(graph.values.taken.__getitem__, provenance.reasons), key=lambda x: _ROLES.index(x._kind))
     rows = [["Tensor", "Type", "Role", "Gradient", "Tied to", "Reason"]]
     for tensor in tensors:
-        name, has_gradient = (
-            tensor.name,
-            is_float(tensor.dtype) and graph.assignments.stored.get(tensor, tensor) in reached,
-        )
+        name, has_gradient = tensor.name, tensor._kind == "param" and tensor in reached
         role = tensor._kind + "?" * (name in doubted)
         rows.append(
             [

@@ -22,6 +22,7 @@ _USES = {
 }
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "PRelu")
 _FOLDED = re.compile(r"onnx::\w+")  # what PyTorch's old exporter computed from the module's tensors
+_LIFTED = re.compile(r"/Constant(OfShape)?(_\d+)?_output_0$")  # simplifiers make initializers of such nodes
 _ATTRIBUTE = re.compile(r"(?!val_|ortshared|_v_|.*Constant)(\w+\.)*[A-Za-z_]\w*")
 _PARAMETER = re.compile(
     r"weight|bias|gamma|beta|alpha|lambda|token|emb|kernel|proj|query|layer_?scale|original\d|^[wb]\d*$", re.IGNORECASE
@@ -54,6 +55,8 @@ def weigh_evidence(
             role, reason = guess(array, plan.uses.get(name, Role.WEIGHT), has_cosine)
             if role is Role.WEIGHT and _is_triangle(array) and not _reads_as(plan, name, _PRODUCTS):
                 role, reason = Role.SETTING, "a triangular mask"
+            elif role is Role.WEIGHT and _LIFTED.search(name):
+                role, reason = Role.SETTING, "was a Constant node"
             plan.tensors[name] = Tensor(array, role, reason, name, guessed=True)
     evidence = _Evidence(plan, copies, modules)
     evidence.tie_copies(apart)
@@ -191,7 +194,7 @@ def _is_triangle(array: Array) -> bool:
     low, high = sorted([corner[-1, 0], corner[0, -1]])
     if not ((low, high) == (0, 1) or (low <= -1e3 and high == 0)):
         return False
-    return any(((corner == corner[-1, 0]) == np.tri(*corner.shape, k, dtype=bool)).all() for k in (0, -1))
+    return any(((corner == corner[-1, 0]) == np.tril(np.ones_like(corner, bool), k)).all() for k in (0, -1))
 
 
 def _is_sine_table(array: Array) -> bool:

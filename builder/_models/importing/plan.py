@@ -162,7 +162,7 @@ def _strings(argument: str, given: object) -> list[str]:
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(item, str) for item in items):
         raise BuildError(f"{argument} has {given!r:.80}. Give the names of tensors, as strings.")
-    return items
+    return list(map(str, items))
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:
