@@ -45,7 +45,7 @@ class Provenance:
     """How the tensors of an imported file became params, states and constants. The keys are the builder's names."""
 
     reasons: dict[str, str] = Factory(dict)
-    doubts: list[Doubt] = Factory(list)
+    doubts: dict[Doubt, None] = Factory(dict)  # an ordered set
     sources: dict[str, Source] = Factory(dict)
     stand_ins: dict[str, StandIn] = Factory(dict)
     standing: dict[Value, str] = Factory(dict)  # the values of the stand-ins, their rewritten copies included

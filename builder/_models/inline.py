@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from attrs import evolve
 
 from builder._autodiff.custom import register_gradient
 from builder._ir.array import core
@@ -133,6 +134,9 @@ def _declare_weights(
         weights[own] = graph.values.taken[name]
         if owner := imported.metadata.owners.get(value):
             graph.journal.put(graph.metadata.owners, weights[own], prefix + owner)
+    for doubt in imported.metadata.provenance.doubts:
+        own_doubt = evolve(doubt, names=tuple(prefix + name for name in doubt.names))
+        graph.journal.put(graph.metadata.provenance.doubts, own_doubt, None)
     for layer, module in imported.metadata.modules.items():
         graph.journal.put(graph.metadata.modules, prefix + layer, prefix + module)
     return weights

@@ -36,7 +36,7 @@ def chain(*links):
 def test_node_names_give_module_paths(name, weight, module):
     b = Builder.from_onnx(chain((name, weight)))
     assert [node.module for node in b.nodes()] == [module]
-    assert b._graph.metadata.module_of(b.params[weight]) == module
+    assert b.params[weight].module == module
 
 
 def test_a_second_call_is_told_from_a_module_with_a_numbered_name():

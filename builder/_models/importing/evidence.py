@@ -27,7 +27,7 @@ _ATTRIBUTE = re.compile(r"(?!val_|ortshared|_v_|.*Constant)(\w+\.)*[A-Za-z_]\w*"
 _PARAMETER = re.compile(
     r"weight|bias|gamma|beta|alpha|lambda|token|emb|kernel|proj|query|layer_?scale|original\d|^[wb]\d*$", re.IGNORECASE
 )
-_STATE_IT = "Name it in params= or in constants= of from_onnx."
+STATE_IT = "Name it in params= or in constants= of from_onnx."
 
 
 def guess(array: Array, use: Role, has_cosine: bool = False) -> tuple[Role, str]:
@@ -145,7 +145,7 @@ class _Evidence:
             modules = [module for module in self._modules_of(name) if module]
             if len(modules) > 1 and views.is_uniform(array):
                 problem = f"{name!r} is read by {modules[0]!r} and {modules[1]!r}, and may be two equal weights merged."
-                self._plan.doubt([name], problem, "Use the model from before it was simplified. " + _STATE_IT)
+                self._plan.doubt([name], problem, "Use the model from before it was simplified. " + STATE_IT)
 
     def doubt_buffers(self) -> None:
         """The old exporter stores parameters and buffers alike, and Python's numbers as Constant nodes."""
@@ -160,7 +160,7 @@ class _Evidence:
                 unclear = name in weights and not _PARAMETER.search(name.rpartition(".")[2])
                 scalar = array.ndim == 0 and plan.uses.get(name) is Role.WEIGHT
                 if _ATTRIBUTE.fullmatch(name) and (unclear or scalar or node.op_type == "Pow"):
-                    plan.doubt([name], f"{name!r} may be a parameter or a buffer.", _STATE_IT)
+                    plan.doubt([name], f"{name!r} may be a parameter or a buffer.", STATE_IT)
             elif name not in weights:
                 continue
             elif node.op_type == "Conv" and len(node.input) == 3 and all(map(_FOLDED.fullmatch, node.input[1:])):
@@ -171,7 +171,7 @@ class _Evidence:
                 or layer_of(node) in normalized
                 or (node.op_type == "Add" and array.ndim == 1 and not products.isdisjoint(node.input))
             ):
-                plan.doubt([name], f"{name!r} was computed from a parameter or from a buffer.", _STATE_IT)
+                plan.doubt([name], f"{name!r} was computed from a parameter or from a buffer.", STATE_IT)
 
 
 def _reads_as(plan: Plan, name: str, ops: Container[str]) -> bool:

@@ -11,10 +11,11 @@ from collections.abc import Container, Sequence
 import onnx
 
 from builder._models.importing import views
+from builder._models.importing.evidence import STATE_IT, guess
 from builder._models.importing.folds import REEXPORT
 from builder._models.importing.plan import Plan
-from builder._models.importing.record import Call, Record, stem
-from builder._models.importing.roles import QUANTIZED
+from builder._models.importing.record import MAX_MERGED, Call, Record, stem
+from builder._models.importing.roles import QUANTIZED, Role
 from builder._util.origin import layer_of
 
 Nodes = Sequence[tuple[onnx.NodeProto, Call | None]]
@@ -61,8 +62,13 @@ def doubt_lost_parameters(
         if name in held and any(record.call(node) is None for node, _ in readers):
             if (missing or len(readers) > 1) and views.is_uniform(array):
                 plan.doubt([name], f"{name!r} may stand for several equal tensors of the module.", REEXPORT)
-        elif missing and array.ndim and not plan.is_decided(name):
-            plan.doubt([name], f"{name!r} may be a constant, or may hold a parameter such as {missing[0]!r}.", REEXPORT)
+        elif not plan.is_decided(name) and guess(array, plan.uses.get(name, Role.SETTING))[0] is Role.WEIGHT:
+            problem = f"{name!r} may be a constant, or be made from a parameter: the notes on it are gone."
+            plan.doubt([name], problem, "Import the model as it was exported. " + STATE_IT)
+    for name, tensor in plan.tensors.items() if missing else ():
+        untold = [node for node, _ in plan.readers[tensor.stored or ""] if record.call(node) is None]
+        if tensor.role is Role.WEIGHT and len(untold) > 1 and tensor.array.size <= MAX_MERGED:
+            plan.doubt([name], f"{name!r} may also stand for an equal parameter, such as {missing[0]!r}.", REEXPORT)
 
 
 def _merged_calls(record: Record, nodes: Nodes, gone: set[str]) -> set[str]:

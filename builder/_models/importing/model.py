@@ -262,7 +262,8 @@ def import_model(
         _check_globs(stated, reader.used_globs)
         _find_owners(graph)
     else:
-        note_for_conversion(graph, record, _copies(proto, stored))
+        weights = {y: x for y, x in _copies(proto, stored).items() if reader.uses.get(y) is Role.WEIGHT}
+        note_for_conversion(graph, record, weights)
     return graph, dict(reader.scope)
 
 

@@ -14,6 +14,7 @@ _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FX_NODE, _SCOPES = "pkg.torch.onnx.fx_node", "pkg.torch.onnx.name_scopes"
 # An export has no value_info, so a converted model carries `folded_from` in the tensor's doc string.
 FOLD_NOTE = "folded from "
+MAX_MERGED = 1024  # elements of a tensor that the exporter compares with others
 
 _INPUT = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']+)'", re.MULTILINE)
 _OUTPUT = re.compile(r"^(\w+): USER_OUTPUT", re.MULTILINE)

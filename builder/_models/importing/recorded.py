@@ -14,11 +14,10 @@ from builder._models.importing import views
 from builder._models.importing.folds import REEXPORT, Parameters
 from builder._models.importing.lost import doubt_lost_parameters
 from builder._models.importing.plan import Form, Plan, Tensor, slot_of
-from builder._models.importing.record import BATCH_NORMS, Call, Record, stem
+from builder._models.importing.record import BATCH_NORMS, MAX_MERGED, Call, Record, stem
 from builder._models.importing.roles import Role
 from builder._onnx.header import all_nodes
 
-_MAX_MERGED = 1024  # elements of a tensor that the exporter compares with others
 _CREATORS = ("ones", "zeros", "full", "new_", "scalar_tensor", "lift_fresh")
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 
@@ -129,13 +128,13 @@ class _Recorded:
     def _by_notes(self, node: onnx.NodeProto, call: Call | None, index: int) -> Form | None:
         """The form of an input that was computed before the call, or whose place in the call is unknown."""
         stored, array = node.input[index], self._plan.arrays[node.input[index]]
-        if call is None:
-            return self._as_noted(stored, is_argument=False)
+        if call is None:  # a later tool has made the node, as by fusing a product with its bias
+            return self._as_noted(stored, is_argument=node.op_type.endswith(("Gemm", "MatMul")))
         names, own = call.argument_at(node, index), self._parameters_in(stored)
         given = call.tensors if names is None else names
         direct = [self._record.parameters[name] for name in given if name in self._record.parameters]
         noted = {stored, *self._record.folds.get(stored, ())}
-        if array.size > _MAX_MERGED or not noted.isdisjoint([*given, *direct]):
+        if array.size > MAX_MERGED or not noted.isdisjoint([*given, *direct]):
             return self._as_noted(stored, names is not None) or self._constant(node, index)
         # The exporter may have replaced an equal tensor by this one.
         earlier = [name for name in given if name not in self._made and not self._is_fixed(name)]

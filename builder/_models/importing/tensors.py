@@ -37,7 +37,7 @@ def decide(
         plan.tensors = {name: plan.tensors[name] for name in plan.arrays if name in plan.tensors}
     plan.doubts = list(dict.fromkeys(_take_doubts(header) + plan.doubts))
     plan.apply(stated)
-    graph.metadata.provenance.doubts += plan.doubts
+    graph.metadata.provenance.doubts = dict.fromkeys(plan.doubts)
     _store_doubts(header, plan.doubts)
 
 

@@ -1,0 +1,163 @@
+"""The evidence in a graph, the user's word, and the refusal where a role is in doubt."""
+
+import numpy as np
+import onnx
+import pytest
+from helpers import ROOT, run_model, sample
+from models import model_from
+from numpy.testing import assert_allclose, assert_array_equal
+
+import builder
+from builder import Builder, BuildError, Trainer, optim
+from builder._cli import main
+
+DEFAULT, OLD = (ROOT / f"tests/fixtures/{name}-exporter.onnx" for name in ("default", "old"))
+X = {"x": np.array([[0, 1, 2], [5, 4, 3]])}
+W = sample(4, 4, dtype="float32")
+ANGLES = np.arange(4.0)[:, None] * [1, 0.01]
+
+
+def trainer_of(b, params=None):
+    return Trainer((b.outputs["y"] ** 2).mean(), optim.SGD(0.1), params)
+
+
+def trained(b, params=None):
+    return {name for name in trainer_of(b, params)._step.after if name in b.params}
+
+
+def two_products(second, text="y = MatMul(h, v)"):
+    arrays = {} if second is None else {"v": second}
+    return model_from(f"g (float[4,4] x) => (float[4,4] y) {{ h = MatMul(x, w) {text} }}", w=W, **arrays)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        np.tri(4),
+        np.triu(np.full((4, 4), -1e4), 1),
+        np.stack([np.sin(ANGLES), np.cos(ANGLES)], -1).reshape(4, 4),
+        np.tile(np.cos(ANGLES), 2),
+        [1, 0.1, 0.01, 0.001],
+    ],
+)
+def test_masks_and_tables_of_positions_are_constants(table):
+    assert list(Builder.from_onnx(two_products(np.float32(table), "a = Mul(h, v) y = Cos(a)")).params) == ["w"]
+
+
+def test_a_triangular_matrix_in_a_product_is_a_weight():
+    assert list(Builder.from_onnx(two_products(np.tri(4, dtype="f"))).params) == ["w", "v"]
+
+
+def test_a_fused_op_keeps_its_bias_trainable_and_its_scales_constant():
+    text = """g (float[1,16] x) => (float[1,2] y) {
+        y = com.microsoft.MatMulNBits<K = 16, N = 2, bits = 4, block_size = 16>(x, q, scales, , , bias) }"""
+    model = model_from(text, q=np.ones((2, 1, 8), "uint8"), scales=W[0, :2], bias=W[1, :2])
+    assert list(Builder.from_onnx(model).params) == ["bias"]
+
+
+def test_the_transpose_of_an_embedding_is_tied_to_it():
+    model = model_from("g (int64[2,3] x) => (float[2,3,4] y) { h = Gather(w, x) y = MatMul(h, v) }", w=W, v=W.T)
+    b, indices = Builder.from_onnx(model), X["x"] % 4
+    Trainer(b.outputs["y"].sum(), optim.SGD(1)).step({"x": indices})
+    as_input = np.bincount(indices.ravel())[:, None] * W.sum(0)
+    assert_allclose(b.get_weights()["w"], W - as_input - W[indices].sum((0, 1)), atol=1e-5)
+    assert_array_equal(b.run(b.values["v"]), b.get_weights()["w"].T)
+    assert list(Builder.from_onnx(model, params="v").params) == ["w", "v"]
+
+
+@pytest.mark.parametrize("model", [two_products(W.T), two_products(None, "v = Identity(w) y = MatMul(h, v)")])
+def test_a_copy_that_may_be_tied_is_refused_until_the_user_says(model):
+    b = Builder.from_onnx(model)
+    assert_allclose(b.run(b.outputs["y"], {"x": W}), run_model(model, {"x": W})["y"], atol=1e-5)
+    with pytest.raises(BuildError, match=r"tied=\[\('[vw]', '[vw]'\)\], or params='[vw]'"):
+        trainer_of(b)
+    assert trained(Builder.from_onnx(model, params="v")) == {"w", "v"}
+    b = Builder.from_onnx(model, tied=[("w", "v")])
+    assert trained(b) == {"w"}
+    assert_allclose(b.run(b.outputs["y"], {"x": W}), run_model(model, {"x": W})["y"], atol=1e-5)
+
+
+def test_doubts_stop_only_a_trainer_that_they_concern():
+    b = Builder.from_onnx(OLD)
+    for params in (None, "*", "!fc.bias", [{"params": "*", "lr": 1}]):
+        with pytest.raises(BuildError, match=r"(?s)'temperature' may be a parameter.*'offset'.*constants="):
+            trainer_of(b, params)
+    assert trained(b, "fc.bias") == {"fc.bias"}
+    assert trained(b, ["!offset", "!temperature"]) == set(b.params) - {"offset"}
+    assert trained(Builder.from_onnx(OLD, accept_guesses=True)) == set(b.params)
+
+
+def test_both_exports_train_alike_once_the_roles_are_stated():
+    builders = [Builder.from_onnx(DEFAULT), Builder.from_onnx(OLD, params="temp*", constants="offset")]
+    for trainer in map(trainer_of, builders):
+        for _ in range(3):
+            trainer.step(X)
+    assert_allclose(*(b.run(b.outputs["y"], X) for b in builders), atol=1e-5)
+
+
+@pytest.mark.parametrize("through", [builder.simplify, lambda path: (b := Builder.from_onnx(path)).to_onnx(b.outputs)])
+def test_roles_and_doubts_survive_an_export(through):
+    first, second = Builder.from_onnx(DEFAULT), Builder.from_onnx(through(DEFAULT))
+    assert set(first.params) == set(second.params)
+    for b in (first, second):
+        trainer_of(b).step(X)
+    assert_allclose(*(b.run(b.outputs["y"], X) for b in (first, second)), atol=1e-6)
+    with pytest.raises(BuildError, match="'offset'"):
+        trainer_of(Builder.from_onnx(through(OLD)))
+
+
+def test_an_inlined_model_brings_its_doubts(b):
+    y = b.inline(OLD, {"x": b.input("x", "int64", [2, 3])}, prefix="net")["y"]
+    with pytest.raises(BuildError, match="'offset' may be a parameter"):
+        Trainer(y.mean(), optim.SGD())
+    Trainer(y.mean(), optim.SGD(), ["!net.offset", "!net.temperature"]).step(X)
+
+
+def test_a_file_whose_notes_were_stripped_is_refused():
+    model = onnx.load(DEFAULT)
+    del model.graph.value_info[:]
+    with pytest.raises(BuildError, match="'permute' may be a constant"):
+        trainer_of(Builder.from_onnx(model))
+
+
+def test_globs_leave_weights_out():
+    b = Builder.from_onnx(DEFAULT, constants="rnn.*")
+    assert trained(b, ["!*.bias", "!first.*"]) == {
+        "temperature",
+        "words.weight",
+        "fc.weight",
+        "second.weight",
+        "norm.weight",
+    }
+    assert trained(b, ["f*", "!*.weight"]) == trained(b, {"params": ["f*", "!*.weight"]}) == {"first.bias", "fc.bias"}
+    with pytest.raises(BuildError, match=r"'head.\*' matches no param"):
+        trainer_of(b, "!head.*")
+
+
+@pytest.mark.parametrize(
+    ("options", "match"),
+    [
+        ({"constants": "head.*"}, r"'head.\*' in constants="),
+        ({"constants": [1]}, "as strings"),
+        ({"tied": ("fc.weight", "words.weight")}, "groups of names"),
+        ({"tied": [("fc.weight", "word.weight")]}, "words.weight"),
+        ({"tied": [("fc.weight", "words.weight")]}, "no copy"),
+    ],
+)
+def test_bad_statements_are_refused(options, match):
+    with pytest.raises(BuildError, match=match):
+        Builder.from_onnx(DEFAULT, **options)
+
+
+def test_the_command_lists_roles_reasons_ties_and_gradients(capsys, tmp_path):
+    onnx.save(two_products(W + 1, "a = MatMul(x, v) s = Sign(a) y = Mul(h, s)"), tmp_path / "sign.onnx")
+    assert [main(["weights", str(path)]) for path in (OLD, tmp_path / "sign.onnx", tmp_path / "absent.onnx")] == [
+        0,
+        0,
+        2,
+    ]
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "words.weight float32 [6, 4] param yes onnx::MatMul_145 is used as a weight" in lines
+    assert "norm.running_var float32 [3] state no - a running statistic" in lines
+    assert "temperature float32 [] constant? no - a scalar" in lines
+    assert "v float32 [4, 4] param no - is used as a weight" in lines
