@@ -56,7 +56,8 @@ class Trainer:
         loss: A value that holds one float.
         optimizer: An optimizer, such as `optim.Adam(lr=1e-3)`.
         params: The weights to train: values, globs of names, and parameter groups such as
-            `{"params": "*.bias", "weight_decay": 0}`. By default, all for which the loss has a gradient.
+            `{"params": "*.bias", "weight_decay": 0}`. By default, all for which the loss has a gradient. A glob
+            after a "!" leaves weights out.
         metrics: Values by name, to compute in the same forward pass.
         updates: States to assign although the loss and the metrics do not read them.
         threads: The number of onnxruntime's threads. By default, the cores that the process may use.
@@ -72,7 +73,8 @@ class Trainer:
         compile: Whether to fuse elementwise ops and their sums into native kernels, which needs a C compiler.
 
     Raises:
-        BuildError: The loss is not one float, `params` selects nothing, or no weight has a gradient.
+        BuildError: The loss is not one float, `params` selects nothing, no weight has a gradient, or the role of an
+            imported tensor is in doubt.
         ValueError: Another option is invalid.
         RunError: A provider or the C compiler is missing, or onnxruntime cannot load the step.
 

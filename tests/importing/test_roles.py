@@ -120,6 +120,14 @@ def test_a_file_whose_notes_were_stripped_is_refused():
         trainer_of(Builder.from_onnx(model))
 
 
+def test_merged_weights_are_refused_once_the_whole_record_is_gone():
+    model = onnx.load(DEFAULT)
+    for part in (model.graph, *model.graph.value_info, *model.graph.node):
+        del part.metadata_props[:]
+    with pytest.raises(BuildError, match="may be two equal weights merged"):
+        trainer_of(Builder.from_onnx(model))
+
+
 def test_globs_leave_weights_out():
     b = Builder.from_onnx(DEFAULT, constants="rnn.*")
     assert trained(b, ["!*.bias", "!first.*"]) == {

@@ -22,8 +22,9 @@ _USES = {
 }
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "PRelu")
 _FOLDED = re.compile(r"onnx::\w+")  # what PyTorch's old exporter computed from the module's tensors
+_COMPUTED = re.compile(r"onnx::\w+|val_\d+")  # by either exporter
 _LIFTED = re.compile(r"/Constant(OfShape)?(_\d+)?_output_0$")  # simplifiers make initializers of such nodes
-_ATTRIBUTE = re.compile(r"(?!val_|ortshared|_v_|.*Constant)(\w+\.)*[A-Za-z_]\w*")
+_ATTRIBUTE = re.compile(r"(?!val_|scalar_tensor|convert_element|ortshared|_v_|.*Constant)(\w+\.)*[A-Za-z_]\w*")
 _PARAMETER = re.compile(
     r"weight|bias|gamma|beta|alpha|lambda|token|emb|kernel|proj|query|layer_?scale|original\d|^[wb]\d*$", re.IGNORECASE
 )
@@ -46,7 +47,7 @@ def guess(array: Array, use: Role, has_cosine: bool = False) -> tuple[Role, str]
 
 
 def weigh_evidence(
-    plan: Plan, copies: Mapping[str, str], modules: Mapping[str, str], apart: Container[str], old_exporter: bool
+    plan: Plan, copies: Mapping[str, str], modules: Mapping[str, str], apart: Container[str], from_pytorch: bool
 ) -> None:
     """Decides the rest of the plan. `copies` are the file's Identities of tensors, and `apart` must not be tied."""
     has_cosine = any(node.op_type == "Cos" for readers in plan.readers.values() for node, _ in readers)
@@ -61,8 +62,8 @@ def weigh_evidence(
     evidence = _Evidence(plan, copies, modules)
     evidence.tie_copies(apart)
     evidence.tie_transposes(apart)
-    evidence.doubt_merged()
-    if old_exporter:
+    evidence.doubt_merged(from_pytorch)
+    if from_pytorch:
         evidence.doubt_buffers()
 
 
@@ -139,13 +140,14 @@ class _Evidence:
         fix = f"Give from_onnx tied=[({first!r}, {second!r})], or params={second!r} to train them apart."
         self._plan.doubt([first, second], problem, fix)
 
-    def doubt_merged(self) -> None:
-        """Simplifiers store equal tensors once, and leave no Identity to tell."""
+    def doubt_merged(self, from_pytorch: bool) -> None:
+        """Simplifiers store equal tensors once, and leave no Identity to tell. So does PyTorch's default exporter."""
         for name, array in self._weights().items():
             modules = [module for module in self._modules_of(name) if module]
-            if len(modules) > 1 and views.is_uniform(array):
-                problem = f"{name!r} is read by {modules[0]!r} and {modules[1]!r}, and may be two equal weights merged."
-                self._plan.doubt([name], problem, "Use the model from before it was simplified. " + STATE_IT)
+            unplaced = [node.name for node in self._readers[name] if from_pytorch and node.name.startswith("node_")]
+            if len(readers := modules or unplaced) > 1 and views.is_uniform(array):
+                problem = f"{name!r} is read by {readers[0]!r} and {readers[1]!r}, and may be two equal weights merged."
+                self._plan.doubt([name], problem, "Import the model as it was exported. " + STATE_IT)
 
     def doubt_buffers(self) -> None:
         """The old exporter stores parameters and buffers alike, and Python's numbers as Constant nodes."""
@@ -156,7 +158,7 @@ class _Evidence:
             if not (tensor.guessed and (readers := self._readers[name])):
                 continue
             node, array = readers[0], tensor.array
-            if not _FOLDED.fullmatch(name):
+            if not _COMPUTED.fullmatch(name):
                 unclear = name in weights and not _PARAMETER.search(name.rpartition(".")[2])
                 scalar = array.ndim == 0 and plan.uses.get(name) is Role.WEIGHT
                 if _ATTRIBUTE.fullmatch(name) and (unclear or scalar or node.op_type == "Pow"):
@@ -167,7 +169,7 @@ class _Evidence:
                 problem = f"{name!r} has a batch norm folded into it, and would not train as the two layers do."
                 plan.doubt([name], problem, "Export the module with do_constant_folding=False.")
             elif not (
-                node.op_type in _PRODUCTS
+                node.op_type.endswith(_PRODUCTS)
                 or layer_of(node) in normalized
                 or (node.op_type == "Add" and array.ndim == 1 and not products.isdisjoint(node.input))
             ):

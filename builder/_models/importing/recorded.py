@@ -135,7 +135,8 @@ class _Recorded:
         direct = [self._record.parameters[name] for name in given if name in self._record.parameters]
         noted = {stored, *self._record.folds.get(stored, ())}
         if array.size > MAX_MERGED or not noted.isdisjoint([*given, *direct]):
-            return self._as_noted(stored, names is not None) or self._constant(node, index)
+            form = self._as_noted(stored, names is not None)
+            return form or (self._constant(node, index) if self._record.is_intact else None)
         # The exporter may have replaced an equal tensor by this one.
         earlier = [name for name in given if name not in self._made and not self._is_fixed(name)]
         nearby = [name for scope in call.scopes for name in self._unseen.get(scope, ())] if earlier else []

@@ -31,8 +31,8 @@ def decide(
     for name, note in notes.items():
         if note in NOTED and not plan.is_decided(name):
             plan.tensors[name] = Tensor(plan.arrays[name], NOTED[note], "marked so by an export of ours", name)
-    old_exporter = header.producer_name == "pytorch" and not record
-    weigh_evidence(plan, copies, graph.metadata.modules, stated.params, old_exporter)
+    from_pytorch = header.producer_name == "pytorch" and not record
+    weigh_evidence(plan, copies, graph.metadata.modules, stated.params, from_pytorch)
     if not record:
         plan.tensors = {name: plan.tensors[name] for name in plan.arrays if name in plan.tensors}
     plan.doubts = list(dict.fromkeys(_take_doubts(header) + plan.doubts))
