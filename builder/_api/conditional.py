@@ -203,7 +203,7 @@ def check_condition(graph: Graph, condition: object, fail: Callable[[str], NoRet
     if any(size is not None and size != 1 for size in condition.shape or ()):
         fail(
             f"the condition is {type_}, not one bool. Reduce it with .any() or .all(), "
-            "or choose per element with b.where"
+            "choose per element with b.where, or write the conditional for one row and map it with b.vmap"
         )
     return condition
 

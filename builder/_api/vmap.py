@@ -54,9 +54,16 @@ class VmapMethods(BuilderBase):
         return partial(_call, self._graph, fn, in_axes, out_axes)
 
 
-def _call(graph: Graph, fn: Callable[..., Any], in_axes: InAxes, out_axes: OutAxes, /, *arguments: Any) -> Any:
+def _call(
+    graph: Graph, fn: Callable[..., Any], in_axes: InAxes, out_axes: OutAxes, /, *arguments: Any, **named: Any
+) -> Any:
     from builder._autodiff.vmap.driver import vmap  # with its rules, it would slow `import builder`
 
+    if named:
+        raise BuildError(
+            f"{graph.origin()}: vmap got {list(named)} by name, for which in_axes has no place. "
+            "Pass them by position, or bind shared ones with functools.partial."
+        )
     results = None
 
     def on_rows(rows: list[Value]) -> list[Value]:
@@ -101,6 +108,11 @@ def _stacks(graph: Graph, arguments: Sequence[Any], in_axes: InAxes) -> list[Val
     return stacks
 
 
+def _is_array(tree: Any) -> bool:
+    """Whether it is a list of Python numbers, or of such lists, which stands for one tensor."""
+    return isinstance(tree, list) and bool(tree) and all(isinstance(x, int | float) or _is_array(x) for x in tree)
+
+
 def _children(tree: Any) -> dict[Any, Any] | None:
     if isinstance(tree, Mapping):
         return dict(tree)
@@ -109,7 +121,7 @@ def _children(tree: Any) -> dict[Any, Any] | None:
 
 def _leaves(graph: Graph, tree: Any, axes: Any, name: str) -> Iterator[tuple[Any, Any]]:
     """Each item of nested tuples, lists and dicts, with its axis. One axis may stand for a whole branch."""
-    children, own = _children(tree), _children(axes)
+    children, own = None if _is_array(tree) else _children(tree), _children(axes)
     if own is None and (isinstance(axes, bool) or not isinstance(axes, Integral | None)):
         raise BuildError(f"{graph.origin()}: {name} has {axes!r:.80}, which is no axis. Give an int.")
     if own is not None and (children is None or own.keys() != children.keys()):
@@ -125,7 +137,7 @@ def _leaves(graph: Graph, tree: Any, axes: Any, name: str) -> Iterator[tuple[Any
 
 def _rebuild(tree: Any, axes: Any, values: Iterator[Value]) -> Any:
     """`tree`, with the next of `values` in place of each item that has an axis."""
-    children, own = _children(tree), _children(axes)
+    children, own = None if _is_array(tree) else _children(tree), _children(axes)
     if children is None or axes is None:
         return tree if axes is None else next(values)
     built = {key: _rebuild(child, axes if own is None else own[key], values) for key, child in children.items()}

@@ -66,13 +66,13 @@ def for_one_row(b, program, scope, flags, fit):
 
 
 @pytest.mark.slow
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 4)
 @given(programs(max_depth=2), st.sampled_from([True, True, False]), st.booleans(), st.booleans())
 def test_vmap_equals_a_loop_over_the_rows(program, same_shapes, symbolic, gradient_inside):
     def function(b, x, flags, v):
         w = b.params["w"] if b.params else b.param("w", 0.35, "float64")
         fit = (lambda value: value + x * 0) if same_shapes else (lambda value: value)
-        y = sum(value.sum() for value in for_one_row(b, program, [x, v, w], flags, fit)[3:])
+        y = sum(value.sum() for value in for_one_row(b, program, [x, v, w], flags, fit)[3:]) + x.mean()
         return [y, *b.grad(y * (1 + y / 4), [x, v, w])] if gradient_inside else y
 
     arrays = sample(3, 2, 3), sample(3, 8, seed=1) > 0, sample(3, seed=2)

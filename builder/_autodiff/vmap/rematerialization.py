@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 # Two sets of results, as bits: those that some rows compute from a value, and those that all rows do.
 Reach = tuple[int, int]
 _NOWHERE: Reach = (0, 0)
+# Of loops and earlier splits. With no limit, each link of a long chain of them would repeat all the links before it.
+_MAX_REPEATED_BLOCKS = 2
 
 
 def partly_used(live: Live, frame: Frame, outputs: Sequence[Value]) -> set[Value]:
@@ -76,35 +78,49 @@ def _differentiated(node: Node) -> Sequence[Value]:
 
 def rematerialize(batcher: Batcher, branch: Frame, subset: Subset) -> None:
     """Gives the partly used values that `branch` reads a gradient that involves only the rows of `subset`."""
-    loop = next((frame for frame in reversed(branch.parents) if isinstance(frame, Body)), None)
-
-    def inside(frames: Sequence[Frame]) -> list[Live]:
-        live = batcher.live.values
-        return [Live(filter(live.__contains__, frame.outputs), within=frame, custom_gradients=True) for frame in frames]
-
-    def repeats(node: Node) -> bool:
-        """Loops and other splits are left out, or a chain of them would be computed again for each link."""
-        nodes = [node, *(each for live in inside(node.branches) for each in live.nodes)]
-        return (loop is None or node.frame.sees(loop)) and all(
-            each.x not in batcher.varying if each.branches else not each.body and each.schema.deterministic
-            for each in nodes
-        )
-
-    read = [x for x in inside([branch])[0].leaves if x in batcher.partly_used and x in batcher.varying]
-    nodes: dict[Node, bool] = {}
-    pending = list(read)
-    while pending:
-        value = pending.pop()
-        node = value._node
-        if node and node not in nodes and value in batcher.partly_used and value in batcher.varying:
-            nodes[node] = repeats(node)
-            if nodes[node]:
-                pending += [*_differentiated(node), *(x for live in inside(node.branches) for x in live.leaves)]
+    read = [x for x in _inside(batcher, branch).leaves if x in batcher.partly_used and x in batcher.varying]
+    nodes = _makers(batcher, branch, read, _MAX_REPEATED_BLOCKS)
+    if nodes is None:
+        nodes = _makers(batcher, branch, read, 0) or set()
     again = subset.twin()
-    for node in sorted(filter(nodes.get, nodes), key=attrgetter("serial")):
+    for node in sorted(nodes, key=attrgetter("serial")):
         batcher.map_node(node, again)
     for x in read:
-        if x._node and nodes[x._node]:
+        if x._node in nodes:
             # The rule of a 16-bit float would round its float32 cotangent.
             wide = custom_gradient(batcher.graph, widened(subset[x]), [widened(again[x])], lambda g: g)
             subset.put(x, wide.astype(x.dtype), mapped=True)
+
+
+def _makers(batcher: Batcher, branch: Frame, values: Sequence[Value], blocks: int) -> set[Node] | None:
+    """The nodes to compute `values` again: none that is random, or outside the loop that `branch` is in.
+
+    With `blocks` of 0 it leaves out loops and splits. Otherwise it gives None if it meets more of them than that.
+    """
+    loop = next((frame for frame in reversed(branch.parents) if isinstance(frame, Body)), None)
+    found: set[Node] = set()
+    seen: set[Node] = set()
+    pending, met = list(values), 0
+    while pending:
+        value = pending.pop()
+        node = value._node
+        if node is None or node in seen or value not in batcher.partly_used or value not in batcher.varying:
+            continue
+        seen.add(node)
+        insides = [_inside(batcher, frame) for frame in node.frames]
+        nodes = [node, *(each for live in insides for each in live.nodes)]
+        if (loop and not node.frame.sees(loop)) or not all(each.frames or each.schema.deterministic for each in nodes):
+            continue
+        if any(each.body or (each.branches and each.x in batcher.varying) for each in nodes):
+            if not blocks:
+                continue
+            if (met := met + 1) > blocks:
+                return None
+        found.add(node)
+        pending += [*_differentiated(node), *(x for live in insides for x in live.leaves)]
+        pending += node.body.initial.values() if node.body else ()
+    return found
+
+
+def _inside(batcher: Batcher, frame: Frame) -> Live:
+    return Live(filter(batcher.live.values.__contains__, frame.outputs), within=frame, custom_gradients=True)

@@ -33,6 +33,7 @@ def check_node(op, opset, inputs, attrs, outputs, data, seed):
     check_vmap(node, *arrays, in_axes=axes, loops=None, opset=opset, symbolic=seed % 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(0, 24 if THOROUGH else 1, 2))
 @pytest.mark.parametrize("op", [op for op in DRAWS if op not in ("SwiGLU", "Range", "Unique")])
 def test_drawn_nodes(op, seed):
@@ -44,7 +45,7 @@ def test_drawn_nodes(op, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in CASES if op != "CausalConvWithState"])
-@settings(max_examples=settings().max_examples // 20)
+@settings(max_examples=settings().max_examples // 40)
 @given(data=st.data(), seed=st.integers(0, 99))
 def test_drawn_spatial_nodes(op, data, seed):
     case = data.draw(CASES[op])

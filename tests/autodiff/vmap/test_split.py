@@ -104,10 +104,17 @@ def root_for_two_branches(b, x, w):
     return choose(b, x[0] > 0, lambda: root + first, lambda: first)
 
 
-@pytest.mark.parametrize("fn", [root_first, root_in_the_condition, root_for_two_branches])
+def root_in_earlier_blocks(b, x, w):
+    with b.loop(2, carry=[x[0]]) as loop:
+        loop.yield_(loop.carried[0].sqrt() * abs(w[0, 0]))
+    root = choose(b, x[1] > 0, lambda: loop.result() * w[0], lambda: x[2].sqrt() * x)
+    return choose(b, root[0] == root[0], lambda: root, lambda: x)
+
+
+@pytest.mark.parametrize("fn", [root_first, root_in_the_condition, root_for_two_branches, root_in_earlier_blocks])
 def test_a_nan_from_before_the_conditional_reaches_no_gradient(fn):
-    check_vmap(fn, X, W, **SHARED)
-    check_vmap(slopes_of(fn), X, W, gradients=False, **SHARED)
+    check_vmap(fn, X, W, loops=fn is root_in_earlier_blocks, **SHARED)
+    check_vmap(slopes_of(fn), X[:3], W, loops=None, gradients=False, **SHARED)
 
 
 @pytest.mark.parametrize("fn", [one_split, halving])

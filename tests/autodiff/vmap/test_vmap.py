@@ -33,6 +33,7 @@ def test_nested_maps_give_all_pairs(b):
     ("call", "words"),
     [
         (lambda b, x: b.vmap(x), "takes a function"),
+        (lambda b, x: b.vmap(max)(x, key=x), "by position"),
         (lambda b, x: b.vmap(max, None)(x), "no rows"),
         (lambda b, x: b.vmap(max, (0, 0))(x), "one for each"),
         (lambda b, x: b.vmap(max, "N")(x), "no axis"),
@@ -180,3 +181,14 @@ def test_constant_conditions_and_other_dtypes(b):
     assert_array_equal(b.run(b.grad(y, [x])[0]), np.full((4, 3), 2, "float16"), strict=True)
     assert_array_equal(b.run(sign), (X > 0) == (X[:, :1] > 0))
     assert b.run(word).tolist() == ["up" if row[0] > 0 else "down" for row in X]
+
+
+def test_a_custom_op_gets_its_gradient_before_or_after_the_map(b):
+    def inverse(matrix):
+        return b.custom_op("com.microsoft", "Inverse", [matrix], outputs=[("float32", [1, 1])])[0]
+
+    x = b.constant([[[2.0]], [[4.0]]])
+    before = b.vmap(inverse)(x)
+    b.register_gradient("com.microsoft", "Inverse", lambda node, g: [-g * node.outputs[0] ** 2])
+    for y in (before, b.vmap(inverse)(x)):
+        assert_allclose(np.ravel(b.run([y, *b.grad(y, [x])])), [1 / 2, 1 / 4, -1 / 4, -1 / 16])
