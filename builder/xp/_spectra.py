@@ -32,13 +32,13 @@ def eigen(a: Value) -> tuple[Value, Value]:
 
     def rule(y: Value, g: Value) -> Value:
         (values, vectors), (of_values, of_vectors) = parts(y), parts(g)
-        inner = _turns(vectors, of_vectors) / _gaps(values - values.mT, _is_read(of_vectors))
+        inner = _turns(vectors, of_vectors) / _gaps(values - values.mT)
         return vectors @ where(_on_diagonal(a), of_values, inner) @ vectors.mT
 
     # One tensor holds both, since the gradient of either needs the two.
     packed = take_along_axis(op("Concat", values, vectors, axis=-2), argsort(values))
     values, vectors = parts(custom_gradient_of_result(packed, [a], rule))
-    return values.squeeze(-2), vectors
+    return _with_own_gradient(values, a, vectors, vectors), vectors
 
 
 def singular(a: Value) -> tuple[Value, Value, Value]:
@@ -62,15 +62,13 @@ def singular(a: Value) -> tuple[Value, Value, Value]:
     def rule(y: Value, g: Value) -> Value:
         (s, u, v), (of_s, of_u, of_v) = parts(y), parts(g)
         of_left, of_right = _turns(u, of_u), _turns(v, of_v)
-        read = _is_read(of_u) | _is_read(of_v)
-        inner = (of_left + of_right) / _gaps(s - s.mT, read) + (of_left - of_right) / _gaps(s + s.mT, read)
-        divisor = where((s == 0) & ~read, 1, s)
-        beside_u, beside_v = ((of - basis @ (basis.mT @ of)) / divisor for basis, of in ((u, of_u), (v, of_v)))
+        inner = (of_left + of_right) / _gaps(s - s.mT) + (of_left - of_right) / _gaps(s + s.mT)
+        beside_u, beside_v = ((of - basis @ (basis.mT @ of)) / s for basis, of in ((u, of_u), (v, of_v)))
         return (u @ where(_on_diagonal(inner), of_s, inner) + beside_u) @ v.mT + u @ beside_v.mT
 
     packed = op("Concat", take_along_axis(lengths, order) * scale, left, right, axis=-2) + _invalid(a)
     values, left, right = parts(custom_gradient_of_result(packed, [a], rule))
-    return values.squeeze(-2), left, right
+    return _with_own_gradient(values, a, left, right), left, right
 
 
 def _on_diagonal(a: Value) -> Value:
@@ -88,13 +86,14 @@ def _turns(vectors: Value, cotangent: Value) -> Value:
     return (products - products.mT) / 2
 
 
-def _is_read(cotangent: Value) -> Value:
-    return cotangent.any(-2, keepdims=True)
+def _gaps(gaps: Value) -> Value:
+    """`gaps` as divisors. Between equal values they are 0, so that the vectors get no finite gradient."""
+    return where(_on_diagonal(gaps), 1, gaps)
 
 
-def _gaps(gaps: Value, read: Value) -> Value:
-    """`gaps` as divisors. A gap of 0 gives no finite gradient, unless neither of its two vectors is `read`."""
-    return where(_on_diagonal(gaps) | ((gaps == 0) & ~(read | read.mT)), 1, gaps)
+def _with_own_gradient(values: Value, a: Value, left: Value, right: Value) -> Value:
+    """A row of values as a vector whose gradient divides by no gap, and so exists for equal values too."""
+    return custom_gradient_of_result(values, [a], lambda _, g: (left * g) @ right.mT).squeeze(-2)
 
 
 def _partners(a: Value, step: Value) -> Value:

@@ -90,7 +90,8 @@ def test_the_gradient_of_eigenvalues_that_are_equal(b):
     assert_allclose(b.run(b.grad(xp.linalg.matrix_norm(x, ord="nuc"), x)[0], {"x": np.eye(3)}), np.eye(3), atol=1e-6)
     values, vectors = xp.linalg.eigh(x)
     root = vectors * values.sqrt() @ vectors.mT
-    assert np.isnan(b.run(b.grad(root, x)[0], {"x": np.eye(3)})).any()  # the vectors have none there
+    for derivative in b.run([*b.grad(root, x), b.jvp(root, [x], [x + 1])], {"x": np.eye(3)}):
+        assert np.isnan(derivative).any()  # the vectors have none there
 
 
 def test_sizes_that_do_not_fit_are_refused(b):
