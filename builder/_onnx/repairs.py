@@ -217,7 +217,7 @@ def _crop(x: Value, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
 
 
 # The experimental ops that ONNX 1.5 removed, which old converters from Core ML and Keras wrote.
-_REMOVED: dict[str, Callable[..., Value]] = {
+_REMOVED: dict[str, Any] = {
     "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
     "Crop": _crop,
     "DynamicSlice": lambda *inputs: op("Slice", *inputs),
@@ -232,6 +232,7 @@ _REMOVED: dict[str, Callable[..., Value]] = {
 @_answers(_NODE_REPAIRS, r"op\.(unknown|unavailable)", rf"(no op '|have )({'|'.join(_REMOVED)})\b")
 def _removed_op(node: _Call) -> Value | None:
     try:
-        return _REMOVED[node.op](*node.inputs, **node.attrs)
+        y: Value = _REMOVED[node.op](*node.inputs, **node.attrs)
     except (TypeError, ValueError):  # other inputs or attributes than the op had
         return None
+    return y

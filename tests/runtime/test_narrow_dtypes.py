@@ -103,3 +103,10 @@ def test_the_ir_version_follows_a_dtype_that_only_a_custom_op_reads():
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, 2], "int4"), "q"))
     b = Builder.from_onnx(model)
     assert b.to_onnx(b.outputs).ir_version == 10
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int32"])
+def test_a_cast_between_a_transpose_and_a_product_does_not_crash(b, dtype):
+    x = np.arange(24).reshape(2, 4, 3)
+    y = b.input("x", dtype, ["N", 4, 3]).swapaxes(0, 1).astype("float32") @ W
+    assert_allclose(b.run(y, {"x": x}), x.swapaxes(0, 1) @ W, atol=1e-5)
