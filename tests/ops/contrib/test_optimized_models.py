@@ -46,9 +46,9 @@ def prompts(dtype="float32"):
 def test_a_decoder_trains_in_batches_and_keeps_its_nodes(dtype):
     b, data = Builder.from_onnx(decoder(dtype)), prompts(dtype)
     logits, tolerance = b.outputs["logits"], 1e-5 if dtype == "float32" else 2e-2
-    assert logits.shape == ("batch", "new", 11)
+    assert (set(b.params), logits.shape) == (set(WEIGHTS), ("batch", "new", 11))
     loss = losses.cross_entropy(logits.astype("float32").reshape(-1, 11), ((b.inputs["ids"] + 1) % 11).ravel())
-    trainer = Trainer(loss, optim.Adam(0.03), params=[b.params[name] for name in WEIGHTS])
+    trainer = Trainer(loss, optim.Adam(0.03))
     before = trainer.evaluate(data, batch_size=4)["loss"]
     assert_allclose([b.run(loss, data), trainer.step(data)], before, rtol=tolerance)
     trainer.fit(data, epochs=10, batch_size=5)
