@@ -7,6 +7,7 @@ from functools import cached_property
 
 from builder._api.base import BuilderBase
 from builder._ir.value import Operand, Value
+from builder._models.importing.plan import Stated
 from builder._util.collector import collector_paused
 from builder._util.journal import check_name
 from verify._exports import ModelOrPath
@@ -22,6 +23,9 @@ class Inlining(BuilderBase):
         prefix: str | None = None,
         *,
         params: Sequence[str] | str = (),
+        constants: Sequence[str] | str = (),
+        tied: Sequence[Sequence[str]] = (),
+        accept_guesses: bool = False,
     ) -> dict[str, Value]:
         """Applies another model, of any opset, to values of this builder.
 
@@ -32,7 +36,10 @@ class Inlining(BuilderBase):
             model_or_path: A `ModelProto`, or the path of a model file.
             inputs: A value for each of the model's inputs, by name.
             prefix: Goes before the names of its weights, with a dot.
-            params: As for `from_onnx`. The globs match the model's own names.
+            params: As for `from_onnx`. Here and in the next two, names are the model's own, without the prefix.
+            constants: As for `from_onnx`.
+            tied: As for `from_onnx`.
+            accept_guesses: As for `from_onnx`.
 
         Returns:
             The model's outputs, by name.
@@ -52,10 +59,10 @@ class Inlining(BuilderBase):
         """
         from builder._models.inline import inline  # it loads the layers and hashlib
 
-        graph, chosen = self._graph, [params] if isinstance(params, str) else list(params)
+        graph, stated = self._graph, Stated.of(params, constants, tied, accept_guesses)
         stem = graph.prefix if prefix is None else f"{graph.prefix}{check_name(prefix)}."
         with collector_paused():
-            return inline(graph, model_or_path, inputs, stem, chosen, self._inlined)
+            return inline(graph, model_or_path, inputs, stem, stated, self._inlined)
 
     @cached_property
     def _inlined(self) -> dict[str, bytes]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from builder._ir.literals import lift
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._models.importing.model import import_model
+from builder._models.importing.plan import Stated
+from builder._models.importing.tensors import _store_doubts, _take_doubts
 from builder._onnx.header import all_nodes
 from builder._onnx.reader import STANDARD
 from builder._ops.assertions import runtime_assert
@@ -33,12 +36,12 @@ def inline(
     model: ModelOrPath,
     inputs: Mapping[str, Any],
     prefix: str,
-    chosen: Sequence[str],
+    stated: Stated,
     sources: dict[str, bytes],
 ) -> dict[str, Value]:
     """Adds the model's nodes to the open frame. `prefix` is empty or ends in a dot.
 
-    `sources` has for each inlined weight a digest of its first elements, and of the model that it came from.
+    `sources` has for each inlined tensor a digest of its first elements, and of the model that it came from.
     """
     if not isinstance(inputs, Mapping):
         raise BuildError(f'{graph.origin()}: give a dict of the model\'s inputs to values, such as {{"x": x}}.')
@@ -50,12 +53,14 @@ def inline(
 
     with graph.journal:
         # Inference starts from the caller's types, so no size symbol of the model's gets into the graph.
-        imported, _ = import_model(model, chosen=chosen, tuning=True, retype=bind)
-        weights = _declare_weights(graph, imported, prefix, _digest(model), sources)
-        _list_in_module(graph, weights.values())
+        imported, _ = import_model(model, stated=stated, tuning=True, retype=bind)
+        tensors = _declare_tensors(graph, imported, prefix, _digest(model), sources)
+        _keep_notes(graph, imported, prefix)
+        _list_in_module(graph, [value for value in tensors.values() if value._array is None])
         # Calls are expanded, since two models may have different functions of one name.
         flat = run_pass(imported, imported.metadata.outputs.values(), [inline_call], custom_gradients=True)
-        hooks = _Relocate(imported, prefix, arguments | weights, graph.origin())
+        shared = {id(imported.values.taken[own]._array): value for own, value in tensors.items()}
+        hooks = _Relocate(prefix, arguments | tensors, shared, graph.origin())
         copy = Copy(graph, flat.outputs, [hooks])
         for node in copy.live.nodes:
             hooks.rename(node)
@@ -114,32 +119,48 @@ def _digest(model: ModelOrPath) -> bytes:
     return digest.digest()
 
 
-def _declare_weights(
+def _declare_tensors(
     graph: Graph, imported: Graph, prefix: str, digest: bytes, sources: dict[str, bytes]
 ) -> dict[str, Value]:
-    """Declares the model's params and states, or finds those of an earlier call. Returns them by the model's names."""
-    weights = {}
-    for own, value in (imported.params | imported.states).items():
-        name, array = prefix + own, imported.weights.arrays[own]
-        source = digest + hashlib.sha256(array.ravel().view(np.uint8).data).digest()
-        if name not in graph.values.taken:
-            graph.declare(name, value._type, value._kind, array)
+    """Declares the model's weights and named constants, or finds those of an earlier call. The keys are its names."""
+    metadata, reasons, tensors = graph.metadata, imported.metadata.provenance.reasons, {}
+    for own in dict.fromkeys([*imported.weights.arrays, *reasons]):
+        value, name = imported.values.taken[own], prefix + own
+        array = imported.weights.arrays[own] if value._array is None else value._array
+        data = repr(array.tolist()).encode() if array.dtype.kind == "O" else array.ravel().view(np.uint8).data
+        source, earlier = digest + hashlib.sha256(data).digest(), graph.values.taken.get(name)
+        if earlier is None:
+            is_constant = value._array is not None
+            new = graph.constant(array, name) if is_constant else graph.declare(name, value._type, value._kind, array)
+            tensors[own] = graph.register(new) if is_constant else new
             graph.journal.put(sources, name, source)
-        elif sources.get(name) != source or graph.values.taken[name]._kind != value._kind:
-            holder = "a weight of a different model" if name in sources else "another value"
+            graph.journal.put(metadata.provenance.reasons, name, reasons.get(own, ""))
+        elif sources.get(name) == source and earlier._kind == value._kind:
+            tensors[own] = earlier
+        elif value._array is not None and sources.get(name) != source:
+            tensors[own] = graph.constant(array, name)  # which needs no name of its own
+        else:
+            holder = "a tensor of a different model, or with another role" if name in sources else "another value"
             raise BuildError(
-                f"{graph.origin()}: the model's weight {name!r} has the name of {holder}. "
+                f"{graph.origin()}: the model's tensor {name!r} has the name of {holder}. "
                 "Give each model a prefix= of its own."
             )
-        weights[own] = graph.values.taken[name]
         if owner := imported.metadata.owners.get(value):
-            graph.journal.put(graph.metadata.owners, weights[own], prefix + owner)
-    for doubt in imported.metadata.provenance.doubts:
-        own_doubt = evolve(doubt, names=tuple(prefix + name for name in doubt.names))
-        graph.journal.put(graph.metadata.provenance.doubts, own_doubt, None)
+            graph.journal.put(metadata.owners, tensors[own], prefix + owner)
+    return tensors
+
+
+def _keep_notes(graph: Graph, imported: Graph, prefix: str) -> None:
+    """Takes over the paths of the model's modules, and the doubts about its tensors, which exports record too."""
+    metadata, journal = graph.metadata, graph.journal
     for layer, module in imported.metadata.modules.items():
-        graph.journal.put(graph.metadata.modules, prefix + layer, prefix + module)
-    return weights
+        journal.put(metadata.modules, prefix + layer, prefix + module)
+    for doubt in imported.metadata.provenance.doubts:
+        journal.put(metadata.provenance.doubts, evolve(doubt, names=tuple(prefix + x for x in doubt.names)), None)
+    if imported.metadata.provenance.doubts:
+        journal.record(partial(_store_doubts, metadata.header, _take_doubts(metadata.header)))
+        journal.record(partial(_take_doubts, metadata.header))
+        _store_doubts(metadata.header, list(metadata.provenance.doubts))
 
 
 def _list_in_module(graph: Graph, weights: Iterable[Value]) -> None:
@@ -155,8 +176,9 @@ def _list_in_module(graph: Graph, weights: Iterable[Value]) -> None:
 class _Relocate(CopyHooks):
     """Gives a copy the caller's values for the model's leaves, and collects its foreign nodes."""
 
-    def __init__(self, imported: Graph, prefix: str, leaves: Mapping[str, Value], call: Origin) -> None:
-        self._imported, self._prefix, self._leaves, self._call = imported, prefix, leaves, call
+    def __init__(self, prefix: str, leaves: Mapping[str, Value], shared: Mapping[int, Value], call: Origin) -> None:
+        self._prefix, self._leaves, self._call = prefix, leaves, call
+        self._shared = shared  # the named constants, by the ids of their arrays
         self.foreign: list[Node] = []
 
     def rename(self, node: Node) -> None:
@@ -169,7 +191,8 @@ class _Relocate(CopyHooks):
     def leaf(self, value: Value) -> Value:
         graph = self.copy.graph
         if value._array is not None:
-            return graph.constant(value._array, self._prefix + value.name)
+            shared = self._shared.get(id(value._array))
+            return graph.constant(value._array, self._prefix + value.name) if shared is None else shared
         if value._kind == "switch":
             return graph.training if value.name == graph.training.name else graph.random_key
         return graph.read(self._leaves[value.name])

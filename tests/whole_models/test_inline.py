@@ -189,3 +189,17 @@ def test_a_module_owns_what_it_inlines(b):
     net(net(b.input("x", "float32", ["N", 2])))
     assert [name for name, _ in net.named_parameters()] == ["0.w", "1.w"]
     assert len(b.params) == 2
+
+
+def test_roles_can_be_stated_and_constants_are_shared_too(b):
+    table = sample(2, 100, dtype="float32")
+    text = "g (float[N,2] x) => (float[N,2] y) {h = MatMul(x, table) k = MatMul(h, back) y = Add(k, fixed)}"
+    model = model_from(text, table=table, back=table.T.copy(), fixed=sample(100, dtype="float32")[:2])
+    y = b.input("x", "float32", ["N", 2])
+    for _ in range(2):
+        y = b.inline(model, {"x": y}, "tied", tied=[("table", "back")], constants="fixed")["y"]
+        y = b.inline(model, {"x": y}, "frozen", constants="*")["y"]
+    assert list(b.params) == ["tied.table"]
+    assert sum(np.prod(tensor.dims) == table.size for tensor in b.to_onnx({"y": y}).graph.initializer) == 3
+    with pytest.raises(BuildError, match="another role"):
+        b.inline(model, {"x": y}, "tied", constants="*")
