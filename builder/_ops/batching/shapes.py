@@ -1,12 +1,14 @@
 """Ops that read shapes, or move elements without looking at them."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.branches import branch
 from builder._ir.literals import lift
 from builder._ir.value import Value
 from builder._ops.batching.registry import Call, Results, batching
@@ -113,4 +115,10 @@ def _pad(call: Call) -> Results:
     if not (call.maps_only(0) and call.rank()):
         return None
     axes = list(range(1, call.rank() + 1)) if call.optional(3) is None else call.axes(3, call.rank())
-    return call.emit(call[0], call[1], call.optional(2), axes)
+    pad = partial(call.emit, call[0], call[1], call.optional(2), axes)
+    if call.node.attr("mode") != "wrap":
+        return pad()
+    # onnxruntime cannot wrap an empty tensor, whose result is the same in any mode.
+    if isinstance(call.count, int):
+        return pad() if call.count else pad(mode="constant")
+    return branch(call.count > 0, pad, partial(pad, mode="constant"))

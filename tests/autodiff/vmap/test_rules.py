@@ -71,6 +71,7 @@ COMMON = {
     ),
     "sizes": (lambda b, x: x.reshape(x.shape[1], -1) / x.size + b.arange(x.shape[0], dtype=x.dtype), floats(2, 3, 2)),
     "join": (lambda b, x, y: b.op.Concat(x.pad([1, 0, 0, 1], 2), y, axis=-2), floats(2, 3, 2), floats(2, 1, 3)),
+    "wrap": (lambda b, x: x.pad([1, 0, 0, 2], mode="wrap"), floats(2, 3, 2)),
     "gather": (lambda b, x, i: [b.op.Gather(x, i, axis=1), x[:, i[0, 0]]], floats(2, 2, 3, 2), INDICES),
     "elements": (lambda b, x, i: [b.op.GatherElements(x, i, axis=1), x[i[0] % 2, i[1]]], floats(2, 2, 3), INDICES),
     "scatter": (
