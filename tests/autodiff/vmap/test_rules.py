@@ -142,3 +142,18 @@ def test_old_opsets(opset):
         return choose(b, x.sum() > 0, lambda: b.op.Softmax(x, axis=1).ravel(), lambda: (b.op.ReduceMax(x) * x).ravel())
 
     check_vmap(function, floats(4, 2, 2, 2), opset=opset)
+
+
+def test_quantized_products_need_no_loop():
+    kernel, matrix = (np.arange(6, dtype="uint8").reshape(shape) for shape in ([3, 2, 1, 1], [2, 3]))
+    scale, zero = np.float32(0.5), np.uint8(3)
+
+    def products(b, x):
+        return [
+            b.op.MatMulInteger(x, matrix, zero),
+            b.op.ConvInteger(x, kernel, zero),
+            b.op.QLinearMatMul(x, scale, zero, matrix, scale, zero, scale, zero),
+            b.op.QLinearConv(x, scale, zero, kernel, scale, zero, scale, zero),
+        ]
+
+    check_vmap(products, np.arange(24, dtype="uint8").reshape(3, 1, 2, 2, 2))
