@@ -77,6 +77,7 @@ class Plan:
     doubts: list[Doubt] = Factory(list)
     used_globs: set[str] = Factory(set)  # those of the user's that have matched
     readers: dict[str, list[Reading]] = Factory(lambda: defaultdict(list))
+    _originals: set[str] = Factory(set)  # the tensors that others are tied to
 
     def __attrs_post_init__(self) -> None:
         for node in all_nodes(self.graph.node):
@@ -98,7 +99,11 @@ class Plan:
 
     def tie(self, copy: str, name: str, view: views.View) -> None:
         """Replaces the tensor `copy` by a view of the tensor `name`."""
-        del self.tensors[copy]
+        is_alone = self.tensors.pop(copy).guessed and copy not in self._originals
+        self._originals.add(name)
+        if is_alone:  # no form has it yet, so a loop that was unrolled into many copies takes linear time
+            self.forms[copy] = Form(copy, (name,), view)
+            return
         if copy in self.arrays:
             self.forms.setdefault(copy, Form(copy, (copy,)))
 
