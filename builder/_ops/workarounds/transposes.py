@@ -1,5 +1,7 @@
 """Nodes that onnxruntime's optimizer breaks when it moves or fuses a Transpose."""
 
+from collections.abc import Sequence
+
 from builder._ir.array import core, shapes
 from builder._ir.node import Node
 from builder._ops.families.slicing import pads_of_every_axis
@@ -28,7 +30,7 @@ def _cast_of_a_batch_transpose(node: Node) -> Rewritten:
 
 def _is_cast_batch_transpose(x: PatternValue) -> bool:
     source = x.inputs[0] if x.op == "Cast" else None
-    perm = source.attrs.get("perm", ()) if source and source.op == "Transpose" else ()
+    perm: Sequence[int] = source.attrs.get("perm", ()) if source and source.op == "Transpose" else ()
     return len(perm) > 2 and perm[0] == 1
 
 
