@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import onnx
 from attrs import astuple
@@ -93,7 +94,8 @@ def declare(graph: Graph, plan: Plan) -> tuple[dict[str, Value], dict[Slot, Valu
         if tensor.role >= Role.STATISTIC:
             provenance.sources[name] = _source(plan, tensor)
         elif tensor.stored:
-            provenance.stand_ins[name] = StandIn(tensor.stored, (), tensor.array.view)
+            # Through the value, whose array a save replaces in order to close the mapped file.
+            provenance.stand_ins[name] = StandIn(tensor.stored, (), partial(getattr, held[name], "_array"))
             provenance.standing[held[name]] = name
     made: dict[tuple[str, tuple[str, ...]], Value] = {}
 
