@@ -1,7 +1,9 @@
 import numpy as np
 import onnx
 import pytest
+from helpers import ROOT
 from onnx import helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 from builder import Builder, nn
 
@@ -51,3 +53,13 @@ def test_modules_survive_a_rewrite_and_an_export():
     copy = b.rewrite({"y": y}, lambda node: None)
     for nodes in (b.nodes(copy), Builder.from_onnx(b.to_onnx(copy)).nodes()):
         assert [node.module for node in nodes if node.op_type in ("MatMul", "Gemm")] == ["net.0", "net.0", "head.fc"]
+
+
+def test_a_quantized_default_export_names_its_products_by_their_weights(tmp_path):
+    quantize_dynamic(
+        ROOT / "tests/fixtures/default-exporter.onnx", tmp_path / "q.onnx", op_types_to_quantize=["MatMul"]
+    )
+    b = Builder.from_onnx(tmp_path / "q.onnx")
+    for nodes in (b.nodes(), Builder.from_onnx(b.to_onnx(b.outputs)).nodes()):
+        # The first layer's small weight is read twice, perhaps by two equal layers.
+        assert [node.module for node in nodes if node.op_type == "MatMulInteger"] == ["", "", "words"]

@@ -137,5 +137,11 @@ def test_what_the_old_exporter_leaves_open_is_refused(make, tmp_path):
         train(make, tmp_path / "m.onnx", dynamo=False)
 
 
+def test_a_convolution_keeps_its_module_when_a_batch_norm_is_folded_in(tmp_path):
+    with pytest.raises(BuildError, match="accept_guesses=True"):
+        train(folded_batch_norm, tmp_path / "m.onnx")
+    assert [node.module for node in Builder.from_onnx(tmp_path / "m.onnx").nodes()] == ["0"]
+
+
 def test_the_old_exporter_keeps_a_batch_norm_without_constant_folding(tmp_path):
     train(folded_batch_norm, tmp_path / "m.onnx", dynamo=False, do_constant_folding=False)

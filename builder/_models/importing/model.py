@@ -11,9 +11,8 @@ from builder._ir.foreign import UNTYPED
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ir.walk import Live
 from builder._models.importing.evidence import guess
-from builder._models.importing.modules import is_made_up, module_paths
+from builder._models.importing.modules import find_owners, module_paths
 from builder._models.importing.order import sorted_copy
 from builder._models.importing.plan import Plan, Slot, Stated, matches, slot_of
 from builder._models.importing.record import Record, read_record
@@ -260,20 +259,11 @@ def import_model(
     graph.rewrite = None
     if tuning:
         _check_globs(stated, reader.used_globs)
-        _find_owners(graph)
+        find_owners(graph, record)
     else:
         weights = {y: x for y, x in _copies(proto, stored).items() if reader.uses.get(y) is Role.WEIGHT}
         note_for_conversion(graph, record, weights)
     return graph, dict(reader.scope)
-
-
-def _find_owners(graph: Graph) -> None:
-    """A weight with a made-up name belongs to the module that first reads it."""
-    metadata = graph.metadata
-    for node in Live(metadata.outputs.values()).nodes:
-        for value in node.operands:
-            if value._node is None and value._kind != "input" and is_made_up(value.name):
-                metadata.owners.setdefault(value, metadata.module_of(node.y))
 
 
 def _checked(file: ModelFile) -> ModelFile:

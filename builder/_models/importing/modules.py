@@ -1,20 +1,25 @@
 """The module that each node and weight of a file came from, under PyTorch's dotted path."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import onnx
 
+from builder._ir.graph import Graph
+from builder._ir.node import Node
+from builder._ir.walk import Live
+from builder._models.importing.record import BATCH_NORMS, MAX_MERGED, SCOPES, Record
 from builder._onnx.header import all_nodes
 from builder._util.origin import dotted, layer_of
 
+_QUANTIZED_NAME = re.compile(r"(_Transposed)?(_quantized|_Q\d|_DQ_Q\d|_Bnb4)$")
 _REPEAT = re.compile(r"(.+)_\d+")
 # The names that exporters make up for the tensors that they compute, such as "onnx::MatMul_7", "val_3" and, from
 # onnxruntime's model builder, "model.layers.0.attn.q_proj.MatMul.weight".
 _MADE_UP = re.compile(r"onnx::|/|[^.]*$|.*\.(MatMul|Add)\.")
 
 
-def is_made_up(name: str) -> bool:
+def _is_made_up(name: str) -> bool:
     """Whether a tensor's name is an exporter's own, which tells nothing about its module."""
     return bool(_MADE_UP.match(name))
 
@@ -62,3 +67,39 @@ def _path(layer: str, known: dict[str, str]) -> str:
         if path := known.get(scope := "/".join(parts[:end])):
             return path + dotted(layer).removeprefix(dotted(scope))
     return dotted(layer)
+
+
+def find_owners(graph: Graph, record: Record | None) -> None:
+    """Gives a weight with a made-up name the module that first reads it, and a product that has lost its own too."""
+    metadata = graph.metadata
+    nodes = Live(metadata.outputs.values()).nodes
+    if record:
+        _place_products(nodes, record)
+    for node in nodes:
+        for value in node.operands:
+            if value._node is None and value._kind != "input" and _is_made_up(value.name):
+                metadata.owners.setdefault(value, metadata.module_of(node.y))
+
+
+def _place_products(nodes: list[Node], record: Record) -> None:
+    """A quantizer's product has no scopes, and one with a batch norm folded in has that one's. Their weights tell."""
+    parameters, readers = {*record.parameters.values()}, Counter(x.name for node in nodes for x in node.operands)
+    for node in nodes:
+        call = node.source and record.call(node.source)
+        is_fused = call and call.op in BATCH_NORMS and node.op != "BatchNormalization"
+        for weight in node.operands[1:] if node.source and (is_fused or not (call or node.origin.layer)) else ():
+            stored = weight._node.x if weight._node and weight._node.op == "DequantizeLinear" else weight
+            name = _QUANTIZED_NAME.sub("", stored.name)
+            found = [source for source in record.folds.get(name, [name]) if source in parameters]
+            may_be_merged = readers[weight.name] > 1 and stored._array is not None and stored._array.size <= MAX_MERGED
+            if node.source and len(found) == 1 and not may_be_merged:
+                module = found[0].rpartition(".")[0]
+                node.origin = node.origin._replace(layer=module)
+                _note_scope(node.source, module)
+                break
+
+
+def _note_scope(source: onnx.NodeProto, module: str) -> None:
+    """Writes the module as the exporter would have, so that an export keeps it."""
+    entry = next((entry for entry in source.metadata_props if entry.key == SCOPES), None)
+    (entry or source.metadata_props.add(key=SCOPES)).value = str(["", module, source.name])

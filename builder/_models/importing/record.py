@@ -11,7 +11,7 @@ from verify._exports import as_text
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
-_FX_NODE, _SCOPES = "pkg.torch.onnx.fx_node", "pkg.torch.onnx.name_scopes"
+_FX_NODE, SCOPES = "pkg.torch.onnx.fx_node", "pkg.torch.onnx.name_scopes"
 # An export has no value_info, so a converted model carries `folded_from` in the tensor's doc string.
 FOLD_NOTE = "folded from "
 MAX_MERGED = 1024  # elements of a tensor that the exporter compares with others
@@ -101,7 +101,7 @@ class Record:
     def call(self, node: onnx.NodeProto) -> Call | None:
         """The call that a node came from. All nodes of one call get the same object."""
         notes = _notes(node.metadata_props)
-        key = notes.get(_FX_NODE, ""), notes.get(_SCOPES, "")
+        key = notes.get(_FX_NODE, ""), notes.get(SCOPES, "")
         if key not in self._calls:
             found = _CALL.fullmatch(key[0])
             op = found and found[2].removeprefix("torch.ops.aten.").partition(".")[0]
