@@ -13,6 +13,8 @@ from builder._ops.versions import Unsupported
 def runtime_assert(wrong: Value, problem: str, x: Value) -> Value:
     """`x`, behind an assertion: a run fails before anything reads it."""
     zero = _zero_or_fail(wrong, problem)
+    if x.shape == ():  # its shape has no element to add the zero to
+        return op("Gather", x.unsqueeze(0), zero)
     return core.shaped_like(x.reshape(op("Shape", x) + zero), x)
 
 
