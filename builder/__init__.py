@@ -14,7 +14,6 @@ from builder._api.conditional import Conditional
 from builder._api.loop import Loop
 from builder._ir.dim import Dim, SizeComparison
 from builder._ir.public_nodes import Node
-from builder._models.transforms import convert, simplify, vjp
 from builder._util.errors import (
     BuildError,
     CheckpointError,
@@ -31,11 +30,14 @@ _LAZY = {
     "Profile": "_train.profile",
     "Summary": "_inspect.summary",
     "Trainer": "_train.trainer",
+    "convert": "_models.transforms",
     "draw": "_inspect.drawing",
     "losses": "losses",
     "nn": "nn",
     "optim": "optim",
+    "simplify": "_models.transforms",
     "summary": "_inspect.summary",
+    "vjp": "_models.transforms",
     "xp": "xp",
 }
 
@@ -43,6 +45,7 @@ if _typing.TYPE_CHECKING:
     from builder import losses, nn, optim, xp
     from builder._inspect.drawing import draw
     from builder._inspect.summary import Summary, summary
+    from builder._models.transforms import convert, simplify, vjp
     from builder._train.history import History
     from builder._train.profile import Profile
     from builder._train.trainer import Trainer

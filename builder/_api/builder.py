@@ -1,4 +1,7 @@
-"""The Builder: the public entry point for building, running and exporting a graph."""
+"""The Builder: the public entry point for building, running and exporting a graph.
+
+What building does not need, such as importing and the backward pass, is imported by the method that uses it.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,6 @@ from builder._api.loop import Loop, open_loop, open_scan
 from builder._api.op import Ops
 from builder._api.vmap import VmapMethods
 from builder._autodiff.custom import Gradients, custom_gradient, custom_op, register_gradient
-from builder._autodiff.grad import grad
 from builder._ir import branches
 from builder._ir.array import core, elementwise, shapes
 from builder._ir.declared import Dims, declared_shape
@@ -33,10 +35,6 @@ from builder._ir.public_nodes import Node, nodes, rewrite
 from builder._ir.scopes import scope
 from builder._ir.value import Operand, Predicate, Value
 from builder._models.export import check_opset, export
-from builder._models.importing.model import import_model
-from builder._models.importing.plan import Stated
-from builder._models.saving import save
-from builder._onnx.reader import Reader
 from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._runtime.aliases import set_weights
 from builder._runtime.evaluate import Evaluator
@@ -113,6 +111,9 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
             >>> list(Builder.from_onnx(model).params)
             ['w']
         """
+        from builder._models.importing.model import import_model
+        from builder._models.importing.plan import Stated
+
         builder = cls(21 if opset is None else opset, seed)
         stated = Stated.of(params, constants, tied, accept_guesses)
         graph, _ = import_model(model_or_path, opset, seed, stated=stated, tuning=True, switch_modes=switch_modes)
@@ -264,6 +265,8 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
         with graph.journal:
             results = graph.emit(op_type, inputs, attrs or {}, int(outputs), self.opset)
             if op_type in SUBGRAPH_READERS and (node := results[0]._node):
+                from builder._onnx.reader import Reader
+
                 results = SUBGRAPH_READERS[op_type](Reader(graph, self.opset), node.inputs, node.attrs)
         return tuple(results)
 
@@ -399,6 +402,8 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
             >>> b.run(slope, {"x": [1, 2]}).tolist()
             [3.0, 12.0]
         """
+        from builder._autodiff.grad import grad
+
         with collector_paused():
             return grad(self._graph, y, [xs] if isinstance(xs, Value) else list(xs), cotangent)
 
@@ -535,6 +540,8 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
             ConversionError: Some nodes have no exact form at that opset.
             OSError: The file cannot be written.
         """
+        from builder._models.saving import save
+
         save(path, partial(export, self._graph, outputs, opset), external_data)
 
     def _scoped(self, name: str) -> str:

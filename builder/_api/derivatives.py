@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from builder._api.base import BuilderBase
-from builder._autodiff.jacobians import hessian, jacobian, jvp
 from builder._ir.value import Operand, Value
 from builder._util.collector import collector_paused
 
@@ -35,6 +34,8 @@ class Derivatives(BuilderBase):
             >>> b.run(b.jvp(x.cumsum(0) ** 2, [x], [[1, 0]]), {x: [1, 2]}).tolist()
             [2.0, 6.0]
         """
+        from builder._autodiff.jacobians import jvp
+
         listed: Any = tangents
         is_list = isinstance(tangents, list | tuple)
         if not is_list or (isinstance(xs, Value) and not (len(listed) == 1 and isinstance(listed[0], Value))):
@@ -58,6 +59,8 @@ class Derivatives(BuilderBase):
             >>> b.run(b.jacobian(x.cumsum(0) ** 2, x), {x: [1, 2]}).tolist()
             [[2.0, 0.0], [6.0, 6.0]]
         """
+        from builder._autodiff.jacobians import jacobian
+
         with collector_paused():
             return jacobian(self._graph, y, x)
 
@@ -77,5 +80,7 @@ class Derivatives(BuilderBase):
             >>> b.run(b.hessian(x[0] ** 2 * x[1], x), {x: [3, 5]}).tolist()
             [[10.0, 6.0], [6.0, 0.0]]
         """
+        from builder._autodiff.jacobians import hessian
+
         with collector_paused():
             return hessian(self._graph, y, x)

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from builder._api.base import BuilderBase
 from builder._ir.value import Operand, Value
-from builder._models.importing.plan import Stated
 from builder._util.collector import collector_paused
 from builder._util.journal import check_name
 from verify._exports import ModelOrPath
@@ -57,7 +56,8 @@ class Inlining(BuilderBase):
             >>> b.run(twice).tolist(), list(b.params)
             ([4.0, 9.0], ['scale.w'])
         """
-        from builder._models.inline import inline  # it loads the layers and hashlib
+        from builder._models.importing.plan import Stated
+        from builder._models.inline import inline
 
         graph, stated = self._graph, Stated.of(params, constants, tied, accept_guesses)
         stem = graph.prefix if prefix is None else f"{graph.prefix}{check_name(prefix)}."

@@ -20,8 +20,7 @@ from builder._ir.value import Value
 from builder._models.importing.model import import_model
 from builder._models.importing.plan import Stated
 from builder._models.importing.tensors import _store_doubts, _take_doubts
-from builder._onnx.header import all_nodes
-from builder._onnx.reader import STANDARD
+from builder._onnx.header import STANDARD, all_nodes
 from builder._ops.assertions import runtime_assert
 from builder._passes.driver import run_pass
 from builder._passes.fold import inline_call

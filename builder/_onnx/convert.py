@@ -12,8 +12,7 @@ from builder._ir.graph import Graph
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
 from builder._onnx.apply_workarounds import KeepDropoutMasks, Workarounds
-from builder._onnx.header import all_nodes
-from builder._onnx.reader import STANDARD
+from builder._onnx.header import STANDARD, all_nodes
 from builder._onnx.writer import Store, Writer, embed
 from builder._ops.decompositions import DECOMPOSITIONS, decompose
 from builder._ops.versions import Unsupported, emit_at, step_towards

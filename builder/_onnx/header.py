@@ -7,6 +7,7 @@ from onnx import helper
 
 from verify._exports import ir_version
 
+STANDARD = ("", "ai.onnx")
 _GRAPH_NOTES = ("name", "doc_string", "metadata_props", "quantization_annotation")
 _NOT_KEPT = ("graph", "ir_version", "training_info", "configuration")
 

@@ -17,7 +17,7 @@ from builder._ir.graph import Graph
 from builder._ir.node import Node, next_serial
 from builder._ir.value import Value
 from builder._onnx.foreign_types import output_types
-from builder._onnx.header import all_nodes, function_key
+from builder._onnx.header import STANDARD, all_nodes, function_key
 from builder._onnx.repairs import emit_repaired
 from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._ops.contrib.registry import CONTRIB_OPS
@@ -39,7 +39,6 @@ from verify._exports import (
     unknowns,
 )
 
-STANDARD = ("", "ai.onnx")
 Inputs = Sequence[Value | None]
 
 # Passes and sessions must see these ops, so a function that holds one is inlined.

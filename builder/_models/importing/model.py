@@ -19,8 +19,8 @@ from builder._models.importing.record import Record, read_record
 from builder._models.importing.roles import NOTED, Role, Roles
 from builder._models.importing.stops import Stops, find_stops, without_padding
 from builder._models.importing.tensors import decide, declare, hold, note_for_conversion
-from builder._onnx.header import function_key, header_of
-from builder._onnx.reader import STANDARD, Inputs, Reader
+from builder._onnx.header import STANDARD, function_key, header_of
+from builder._onnx.reader import Inputs, Reader
 from builder._onnx.repairs import repair_model
 from builder._util.errors import BuildError
 from builder._util.origin import Origin

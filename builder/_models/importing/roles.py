@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx
 
-from builder._onnx.header import all_nodes, function_key
-from builder._onnx.reader import STANDARD
+from builder._onnx.header import STANDARD, all_nodes, function_key
 from builder._onnx.writer import ROLES
 from verify._exports import find_schema
 

@@ -7,7 +7,6 @@ from builder._ir.foreign import UNTYPED
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.assertions import runtime_assert
-from builder._ops.contrib.packed_weights import unpacked_zero_points
 from builder._ops.versions import Rewritten
 from builder._ops.workarounds.registry import workaround
 
@@ -48,5 +47,7 @@ def _float_zero_points(node: Node) -> Rewritten:
     sizes = {"bits": 4} | {attribute.name: attribute.i for attribute in node.source.attribute}
     if min(sizes.get(name, 0) for name in ("K", "N", "block_size")) < 1:
         return None
+    from builder._ops.contrib.packed_weights import unpacked_zero_points
+
     zeros = unpacked_zero_points(packed, sizes["N"], -(-sizes["K"] // sizes["block_size"]), sizes["bits"])
     return _add_again(node, [*node.inputs[:3], zeros.astype(scales.dtype), *node.inputs[4:]])
