@@ -94,8 +94,8 @@ def declare(graph: Graph, plan: Plan) -> tuple[dict[str, Value], dict[Slot, Valu
         if tensor.role >= Role.STATISTIC:
             provenance.sources[name] = _source(plan, tensor)
         elif tensor.stored:
-            # Through the value, whose array a save replaces in order to close the mapped file.
-            provenance.stand_ins[name] = StandIn(tensor.stored, (), partial(getattr, held[name], "_array"))
+            original = graph.constant(tensor.array)  # a save replaces a value's array, to close the mapped file
+            provenance.stand_ins[name] = StandIn(tensor.stored, (), partial(getattr, original, "_array"))
             provenance.standing[held[name]] = name
     made: dict[tuple[str, tuple[str, ...]], Value] = {}
 
