@@ -11,7 +11,7 @@ from builder._ops.versions import Unsupported
 
 
 def runtime_assert(wrong: Value, problem: str, x: Value) -> Value:
-    """`x`, behind an assertion: a run fails before anything reads it."""
+    """`x`, behind an assertion: a run fails before anything reads it, unless `x` is known to be empty."""
     zero = _zero_or_fail(wrong, problem)
     if x.shape == ():  # its shape has no element to add the zero to
         return op("Gather", x.unsqueeze(0), zero)
