@@ -140,4 +140,5 @@ def _source(plan: Plan, tensor: Tensor) -> Source:
     may_be_new = (
         not shape or use < Role.STATISTIC or (len(shape) == 1 and any(n.domain for n, _ in plan.readers[stored]))
     )
-    return Source((f"{stored}_0",) * is_copy + (stored,), shape, tensor.extract, tensor.array if may_be_new else None)
+    default = tensor.array.copy() if may_be_new else None  # a view could keep a data file mapped
+    return Source((f"{stored}_0",) * is_copy + (stored,), shape, tensor.extract, default)
