@@ -8,6 +8,7 @@ from verify._files import BINARY_START, DECODE_ERRORS, ModelFile, ModelOrPath, d
 from verify._findings import report
 from verify._model.declared import ir_version_with
 from verify._model.order import outer_names
+from verify._model.providers import CPU, NO_ADAPTER, WEBGPU, require_provider
 from verify._node import verify_node
 from verify._packed import raw_data
 from verify._patterns import CALL, SENSITIVE, magnified_tails
@@ -51,6 +52,7 @@ __all__ = [
     "BINARY_START",
     "BOOL",
     "CALL",
+    "CPU",
     "DECODE_ERRORS",
     "DROPS_LAST_WINDOW",
     "FLAGGED",
@@ -58,10 +60,12 @@ __all__ = [
     "INT64",
     "MAX_CONTENTS",
     "NEWEST_OPSET",
+    "NO_ADAPTER",
     "PLAIN_CONVS",
     "POOLS",
     "RULES",
     "SENSITIVE",
+    "WEBGPU",
     "Array",
     "CachingVerifier",
     "DType",
@@ -102,6 +106,7 @@ __all__ = [
     "read_model",
     "read_windows",
     "report",
+    "require_provider",
     "shapes_differ",
     "stored_tensors",
     "subgraphs",

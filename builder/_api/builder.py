@@ -464,14 +464,35 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
         return rewrite(self._graph, outputs, replace)
 
     @overload
-    def run(self, values: Value, feeds: Feeds | None = None, training: bool = False) -> Array: ...
+    def run(
+        self,
+        values: Value,
+        feeds: Feeds | None = None,
+        training: bool = False,
+        *,
+        providers: Sequence[Any] | None = None,
+    ) -> Array: ...
     @overload
     def run(
-        self, values: Mapping[str, Value], feeds: Feeds | None = None, training: bool = False
+        self,
+        values: Mapping[str, Value],
+        feeds: Feeds | None = None,
+        training: bool = False,
+        *,
+        providers: Sequence[Any] | None = None,
     ) -> dict[str, Array]: ...
     @overload
-    def run(self, values: Sequence[Value], feeds: Feeds | None = None, training: bool = False) -> list[Array]: ...
-    def run(self, values: Any, feeds: Feeds | None = None, training: bool = False) -> Any:
+    def run(
+        self,
+        values: Sequence[Value],
+        feeds: Feeds | None = None,
+        training: bool = False,
+        *,
+        providers: Sequence[Any] | None = None,
+    ) -> list[Array]: ...
+    def run(
+        self, values: Any, feeds: Feeds | None = None, training: bool = False, *, providers: Sequence[Any] | None = None
+    ) -> Any:
         """Computes values on onnxruntime with the current weights. Changes no state.
 
         Args:
@@ -479,6 +500,7 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
             feeds: An array or a list for each input that `values` depend on, by name or by Value. A key may
                 also be a weight, or a computed value, which then needs none of the inputs behind it.
             training: The value of `b.training` in this run.
+            providers: onnxruntime's execution providers, as for a `Trainer`. By default, the CPU's.
 
         Returns:
             NumPy arrays, in the same form as `values`.
@@ -494,10 +516,10 @@ class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
             [2, 4]
         """
         if isinstance(values, Mapping):
-            return dict(zip(values, self.run(list(values.values()), feeds, training), strict=True))
+            return dict(zip(values, self.run(list(values.values()), feeds, training, providers=providers), strict=True))
         if isinstance(values, list | tuple):
-            return self._evaluator.run(values, {} if feeds is None else feeds, bool(training))
-        return self.run([values], feeds, training)[0]
+            return self._evaluator.run(values, {} if feeds is None else feeds, bool(training), providers)
+        return self.run([values], feeds, training, providers=providers)[0]
 
     @reads_weights
     def to_onnx(self, outputs: Mapping[str, Value], opset: int | None = None) -> onnx.ModelProto:

@@ -16,7 +16,7 @@ from builder._onnx.header import STANDARD, all_nodes
 from builder._onnx.writer import Store, Writer, embed
 from builder._ops.decompositions import DECOMPOSITIONS, decompose
 from builder._ops.versions import Unsupported, emit_at, step_towards
-from builder._passes.driver import run_pass, shaped_like_outputs
+from builder._passes.driver import Rewrites, run_pass, shaped_like_outputs
 from builder._passes.keyed_random import add_seed, is_random, keyed_random
 from builder._util.errors import BuildError, ConversionError
 from verify import VerifyError
@@ -34,10 +34,14 @@ def write(
     store: Store = embed,
     *,
     exporting: bool = False,
+    forms: Callable[[], Rewrites] = list,
 ) -> Writer:
-    """Converts a folded graph to `opset` and writes its model: for a session, or with `exporting` for export."""
+    """Converts a folded graph to `opset` and writes its model: for a session, or with `exporting` for export.
+
+    `forms` makes rewrites that get each node first, those of the workarounds included.
+    """
     values = [*outputs.values(), *declared]
-    converted, problems = _convert(graph, values, opset, exporting)
+    converted, problems = _convert(graph, values, opset, exporting, forms())
     if problems:
         raise _conversion_error(lambda other: _convert(graph, values, other, exporting)[1], opset, problems)
     outputs = {name: converted[value] for name, value in outputs.items()}
@@ -64,9 +68,11 @@ def _conversion_error(problems_at: Callable[[int], Problems], opset: int, proble
     return error
 
 
-def _convert(graph: Graph, values: Sequence[Value], opset: int, exporting: bool) -> tuple[Copy, Problems]:
+def _convert(
+    graph: Graph, values: Sequence[Value], opset: int, exporting: bool, forms: Rewrites = ()
+) -> tuple[Copy, Problems]:
     to_opset = _ToOpset(exporting)
-    copy = run_pass(graph, values, [KeepDropoutMasks(), _ScansToLoops(exporting), to_opset], opset=opset)
+    copy = run_pass(graph, values, [KeepDropoutMasks(), _ScansToLoops(exporting), *forms, to_opset], opset=opset)
     return copy, to_opset.problems
 
 

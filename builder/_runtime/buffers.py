@@ -1,4 +1,4 @@
-"""Double buffers: arrays that stay in onnxruntime's memory from run to run.
+"""Double buffers: arrays that stay in the CPU provider's memory from run to run. Other providers use device.py.
 
 A run reads the front buffer and writes the back buffer, so the old values stay intact until the caller swaps the two.
 """
@@ -50,7 +50,6 @@ class Buffers:
         self, session: Session, regions: Sequence[Region], scalars: Mapping[int, Array], others: Sequence[int]
     ) -> None:
         self._session, self._regions, self._others = session, regions, others
-        self._device = session.device
         self._allocated: dict[tuple[Region, bool], Any] = {}
         self._swap_sets: dict[int, list[Region]] = {}
         for region in regions:
@@ -90,7 +89,7 @@ class Buffers:
         return [from_ort_value(results[index]) for index in range(len(self._others))]
 
     def download(self, fronts: Fronts) -> dict[str, Array]:
-        """Returns the arrays in the front buffers. On the CPU they are views, which later runs overwrite."""
+        """Returns the arrays in the front buffers. They are views, which later runs overwrite."""
         flats = {region: self._front(region, fronts) for region in self._regions}
         self._downloaded = {
             name: span.of(flat) for region, flat in flats.items() for name, span in region.arrays.items()
@@ -98,8 +97,8 @@ class Buffers:
         return self._downloaded
 
     def views(self, names: Set[str], fronts: Fronts) -> list[Array]:
-        """Returns writable views of the regions that hold only `names`. Only the CPU's memory can be viewed."""
-        regions = [r for r in self._regions if r.arrays.keys() <= names and self._device[0] == "cpu"]
+        """Returns writable views of the regions that hold only `names`."""
+        regions = [r for r in self._regions if r.arrays.keys() <= names]
         return [self._front(region, fronts) for region in regions]
 
     def upload(self, current: Callable[[str], Array], fronts: Fronts) -> bool:
@@ -121,7 +120,7 @@ class Buffers:
             self._bind_frozen(name, np.empty(0, self._frozen[name].dtype))
 
     def _bind_frozen(self, name: str, array: Array) -> None:
-        value = self._bound_values[name] = to_ort_value(array, self._device)
+        value = self._bound_values[name] = to_ort_value(array)
         for binding in self._bindings:
             binding.bind_ortvalue_input(name, value)
         self._frozen[name] = array
@@ -137,7 +136,7 @@ class Buffers:
         if (region, which) not in self._allocated:
             size = sum(math.prod(span.shape) for span in region.arrays.values())
             dtype = storage_dtype(region.dtype)
-            self._allocated[region, which] = OrtValue.ortvalue_from_shape_and_type([size], dtype, *self._device)
+            self._allocated[region, which] = OrtValue.ortvalue_from_shape_and_type([size], dtype)
         return self._allocated[region, which]
 
     def _bind(self, binding: Any, fronts: Fronts) -> None:
@@ -153,4 +152,4 @@ class Buffers:
         self._bound[fronts[0]] = fronts
 
     def _place(self, memory: Any, dtype: DType, span: Span) -> tuple[Any, ...]:
-        return *self._device, elem_type(dtype), span.shape, memory.data_ptr() + span.start * dtype.itemsize
+        return "cpu", 0, elem_type(dtype), span.shape, memory.data_ptr() + span.start * dtype.itemsize

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,16 @@ from builder._onnx.convert import write
 from builder._onnx.writer import Writer
 from builder._runtime.constants import bind_constants, expand_weights_late, store_outside
 from builder._runtime.ort_values import from_ort_value, is_narrow, to_ort_value
+from builder._runtime.providers import is_cpu, name_of, uses_webgpu
+from builder._runtime.subgraph_constants import has_subgraphs, localize_constants
+from builder._runtime.webgpu.faults import avoid_faults
+from builder._runtime.webgpu.forms import webgpu_forms
 from builder._runtime.widening import widen
 from builder._util.errors import ConversionError, FeedError, RunError
-from verify._exports import Array
+from verify._exports import CPU, NO_ADAPTER, WEBGPU, Array
 
-_CPU = "CPUExecutionProvider"
 _NEWEST_LOADABLE = 28
 _SMALL = 2**16  # elements
-# The providers with memory of their own that can be addressed by offset. The others copy from the host's.
-_DEVICES = {"CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda", "CANNExecutionProvider": "cann"}
 
 
 def session_options(threads: int | None) -> Any:
@@ -50,44 +52,24 @@ def _default_threads() -> int:
     return 0 if allowed == os.cpu_count() else allowed
 
 
-def check_providers(providers: Sequence[Any] | str | None) -> list[Any]:
-    """Returns the providers as a list, and refuses a missing one, which onnxruntime would silently skip."""
-    import onnxruntime
-
-    listed = [providers] if isinstance(providers, str) else list(providers or [_CPU])
-    available = onnxruntime.get_available_providers()
-    if missing := [name for name in map(_name, listed) if name not in available]:
-        raise RunError(
-            f"The provider {missing[0]!r:.80} is not available. Choose among {available}, or install a build of "
-            "onnxruntime that has it."
-        )
-    return listed
-
-
-def _name(provider: Any) -> Any:
-    """A provider is a name, or a pair of a name and options."""
-    return provider[0] if isinstance(provider, tuple) else provider
-
-
 def open_session(model: onnx.ModelProto, options: Any, providers: Any, tuned: bool) -> Any:
     """Opens a session. A tuned graph turns common-subexpression elimination off, which would undo rematerialization."""
     import onnxruntime
 
-    providers = providers or [_CPU]
+    providers = providers or [CPU]
+    disabled = ["CommonSubexpressionElimination"] * tuned
+    if not is_cpu(providers) and has_subgraphs(model):
+        disabled.append("ConstantFolding")  # it would make new initializers for the subgraphs to share
     session = onnxruntime.InferenceSession(
         model.SerializeToString(),
         options,
         providers,
         enable_fallback=False,
-        disabled_optimizers=["CommonSubexpressionElimination"] * tuned,
+        disabled_optimizers=disabled,
     )
-    if failed := [name for name in map(_name, providers) if name not in session.get_providers()]:
+    if failed := [name for name in map(name_of, providers) if name not in session.get_providers()]:
         raise RunError(f"the provider {failed[0]!r} did not start. Install its drivers and libraries, or leave it out.")
     return session
-
-
-def is_cpu(providers: Sequence[Any]) -> bool:
-    return bool(_name(providers[0]) == _CPU)
 
 
 def output_name(position: int) -> str:
@@ -110,7 +92,9 @@ class Session:
         tuned: bool = False,
         library: Path | None = None,
     ) -> None:
-        written = write_for_session(graph, {output_name(index): value for index, value in enumerate(outputs)})
+        named = {output_name(index): value for index, value in enumerate(outputs)}
+        written = write_for_session(graph, named, providers)
+        providers = avoid_faults(written, providers) if uses_webgpu(providers) else providers
         self.inputs = [value for value in written.inputs if value._kind == "input"]
         self.weights = [value.name for value in written.inputs if value._kind != "input"]
         self._nodes = written.nodes
@@ -119,7 +103,9 @@ class Session:
         options = session_options(threads)
         if library:
             options.register_custom_ops_library(str(library))
+        shared = {} if is_cpu(providers) else localize_constants(written)
         self.constants, self._initializers = bind_constants(written, options)
+        self.constants |= shared
         self.copied_bytes = sum(data.size for data in self._initializers)
         expand_weights_late(written, self.constants)
         fed = {value.name: value for value in written.inputs} | self.constants
@@ -149,12 +135,28 @@ class Session:
     def providers(self) -> list[str]:
         return list(self._session.get_providers())
 
-    @property
-    def device(self) -> tuple[str, int]:
-        """The kind and number of the device whose memory the first provider works on."""
-        provider = self._session.get_providers()[0]
-        number = self._session.get_provider_options()[provider].get("device_id", 0)
-        return (_DEVICES[provider], int(number)) if provider in _DEVICES else ("cpu", 0)
+    def memory(self) -> dict[str, Any]:
+        """onnxruntime's description of the memory in which each input is read and each output is made."""
+        session = self._session
+        names = [info.name for info in (*session.get_inputs(), *session.get_outputs())]
+        return dict(zip(names, (*session.get_input_memory_infos(), *session.get_output_memory_infos()), strict=True))
+
+    def run_on_devices(self, inputs: Mapping[str, Any], outputs: Mapping[str, tuple[str, int]]) -> list[Any]:
+        """Runs on OrtValues, and allocates each output on the device that `outputs` gives for it."""
+        binding = self.binding()
+        try:
+            for name, value in inputs.items():
+                binding.bind_ortvalue_input(name, value)
+            for name, device in outputs.items():
+                binding.bind_output(name, *device)
+            binding.synchronize_inputs()
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            return list(binding.get_outputs())
+        except Exception as error:
+            raise explained("run", error, self._nodes) from None
+        finally:
+            binding.clear_binding_inputs()  # the outputs keep their binding alive, and it would keep the old state
 
     def binding(self) -> Any:
         return self._session.io_binding()
@@ -169,6 +171,8 @@ class Session:
 def explained(action: str, error: Exception, nodes: Mapping[str, Node]) -> Exception:
     """Turns an error of onnxruntime into one of ours, which names the user's line if it can."""
     text = " ".join(str(error).split())
+    if "Failed to get a WebGPU adapter" in text:
+        return RunError(f"{WEBGPU} {NO_ADAPTER}")
     # Inside an If the message names the If first, and the node at fault last.
     named = [nodes[name] for name in re.findall(r"'(.*?)'", text) if name in nodes]
     if not named:
@@ -179,9 +183,12 @@ def explained(action: str, error: Exception, nodes: Mapping[str, Node]) -> Excep
     return RunError(f"onnxruntime could not {action} {node}: {reason}")
 
 
-def write_for_session(graph: Graph, outputs: Mapping[str, Value]) -> Writer:
+def write_for_session(graph: Graph, outputs: Mapping[str, Value], providers: Any = None) -> Writer:
     """Writes the model at the opset of our own rules, where they take their best form, or else at the builder's."""
     graph, outputs = widen(graph, outputs)
+    write_at = partial(
+        write, graph, outputs, frozen={}, store=store_outside, forms=webgpu_forms if uses_webgpu(providers) else list
+    )
     with suppress(ConversionError):
-        return write(graph, outputs, min(max(graph.opset, BASE_OPSET), _NEWEST_LOADABLE), {}, store=store_outside)
-    return write(graph, outputs, graph.opset, {}, store=store_outside)
+        return write_at(min(max(graph.opset, BASE_OPSET), _NEWEST_LOADABLE))
+    return write_at(graph.opset)

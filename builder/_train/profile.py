@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, cast, get_args
 
 import onnx
-from attrs import frozen
+from attrs import Factory, frozen
 
 from builder._ir.value import Value
 from builder._ir.walk import Live
@@ -18,6 +18,7 @@ from builder._onnx.header import all_nodes
 from builder._onnx.writer import Writer
 from builder._ops import traits
 from builder._runtime.feeds import Feeds
+from builder._runtime.providers import is_cpu
 from builder._runtime.session import Session, output_name
 from builder._train.running.runner import Runner
 from builder._train.step.compiler import CompiledStep, compile_step
@@ -25,6 +26,7 @@ from builder._train.step.graph import StepGraph
 from builder._util.errors import RunError
 from builder._util.origin import Origin, Phase
 from builder._util.table import table
+from verify._exports import CPU
 
 Times = dict[str, dict[str, float]]
 Shares = tuple[tuple[Origin, float], ...]  # the origins that a node's time counts for, each with its fraction
@@ -43,14 +45,18 @@ class Profile:
             `by_layer["conv_0"]["backward"]`. A node outside any layer counts for its source line.
         by_line: The same for each source line, such as "model.py:12".
         by_op: The seconds of each kind of kernel that onnxruntime ran, slowest first, as in `by_op["MatMul"]`.
+        on_cpu: With other `providers`, the seconds of the nodes that fell back to the CPU, by op and source line, as
+            in `on_cpu["NonZero at model.py:12"]`. They print as a third table.
     """
 
     by_layer: Times
     by_line: Times
     by_op: dict[str, float]
+    on_cpu: dict[str, float] = Factory(dict)
 
     def __repr__(self) -> str:
-        return f"{_table('Layer', self.by_layer)}\n\n{_table('Line', self.by_line)}"
+        tables = [_table("Layer", self.by_layer), _table("Line", self.by_line)]
+        return "\n\n".join([*tables, _fallback_table(self.on_cpu)] if self.on_cpu else tables)
 
 
 def profile(step: StepGraph, runner: Runner, feeds: Feeds, runs: int, threads: int | None, providers: Any) -> Profile:
@@ -69,13 +75,14 @@ def profile(step: StepGraph, runner: Runner, feeds: Feeds, runs: int, threads: i
         run = runner.dry_step(feeds, reload)
         for _ in range(1 + runs):
             run()
-        seconds, by_op = [], Counter[str]()
+        seconds, by_op, on_cpu = [], Counter[str](), Counter[str]()
         for compiled, session in sessions.items():
             outputs = {output_name(index): updates[y] for index, y in enumerate(compiled.outputs) if y in updates}
             seconds += session.seconds(runs, outputs)
             by_op.update(session.by_op)
+            on_cpu.update({} if is_cpu(providers) else session.on_cpu)
     by_layer = _grouped(seconds, lambda origin: origin.layer or str(origin))
-    return Profile(by_layer, _grouped(seconds, str), dict(by_op.most_common()))
+    return Profile(by_layer, _grouped(seconds, str), dict(by_op.most_common()), dict(on_cpu.most_common()))
 
 
 class _ProfiledSession(Session):
@@ -84,6 +91,7 @@ class _ProfiledSession(Session):
     def __init__(self, folder: Path, *args: Any, **options: Any) -> None:
         self._folder = folder
         self.by_op: dict[str, float] = {}
+        self.on_cpu: dict[str, float] = {}
         super().__init__(*args, **options)
 
     def _open(self, written: Writer, options: Any, providers: Any, tuned: bool) -> None:
@@ -94,7 +102,9 @@ class _ProfiledSession(Session):
 
     def seconds(self, runs: int, updates: Mapping[str, Shares]) -> list[tuple[Origin, float]]:
         """Ends the profiling, and returns the nodes' times. `updates` names the outputs that are new weights."""
-        counts = _microseconds(json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False))
+        events = json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False)
+        counts = _microseconds(events)
+        providers = {event["name"]: event.get("args", {}).get("provider") for event in events}
         if len(counts) <= runs:
             raise RunError("The runs have more nodes than onnxruntime's profiler holds. Lower runs=, or loop less.")
         optimized = onnx.load(self._optimized)
@@ -104,6 +114,9 @@ class _ProfiledSession(Session):
         for node in all_nodes(optimized.graph.node):
             if node.name in medians:
                 self.by_op[node.op_type] = self.by_op.get(node.op_type, 0) + medians[node.name]
+                if providers[node.name + _KERNEL] == CPU:
+                    place = f"{node.op_type} at {shares.get(node.name, _UNPLACED)[0][0]}"
+                    self.on_cpu[place] = self.on_cpu.get(place, 0) + medians[node.name]
         return [(origin, part * medians[name]) for name in medians for origin, part in shares.get(name, _UNPLACED)]
 
 
@@ -201,3 +214,10 @@ def _table(heading: str, times: Times) -> str:
     if rest := names[_MAX_ROWS:]:
         rows.append(row(f"{len(rest):,} more", rest))
     return table([[heading, *_PHASES, "ms", "share"], *rows, row("total", names)], left=1)
+
+
+def _fallback_table(on_cpu: Mapping[str, float]) -> str:
+    rows = [[name, f"{1e3 * seconds:.3f}"] for name, seconds in on_cpu.items()]
+    rest = list(on_cpu.values())[_MAX_ROWS:]
+    more = [[f"{len(rest):,} more", f"{1e3 * sum(rest):.3f}"]] if rest else []
+    return table([["On the CPU", "ms"], *rows[:_MAX_ROWS], *more], left=1)

@@ -13,7 +13,8 @@ from builder._ir.outputs import read_named
 from builder._ir.value import Value
 from builder._models.export import checked_model, export
 from builder._runtime.feeds import Feeds, check_arrays
-from builder._runtime.session import Session, check_providers, is_cpu
+from builder._runtime.providers import check_providers, is_cpu, uses_webgpu
+from builder._runtime.session import Session
 from builder._train.checkpoints import checkpoint as checkpoints
 from builder._train.checkpoints.tensor_files import Path
 from builder._train.data.batches import check_count
@@ -28,6 +29,7 @@ from builder._train.loop.fit import Callback, Fit
 from builder._train.loop.inference import Inference
 from builder._train.loop.metrics import MetricAccumulator, ScalarMetrics, scalar_names
 from builder._train.profile import Profile, profile
+from builder._train.running.device import device_runner
 from builder._train.running.resident import single_process_runner
 from builder._train.running.runner import Runner
 from builder._train.state import State
@@ -119,7 +121,7 @@ class Trainer:
             raise BuildError("compile=True makes kernels for the CPU. Leave out either it or `providers`.")
         if compile:
             find_compiler()
-        config = UpdateConfig(optimizer, schedule, clip_norm, accumulate, ema)
+        config = UpdateConfig(optimizer, schedule, clip_norm, accumulate, ema, selects=uses_webgpu(providers))
         self._world = world = world_of(comm)
         self._load = partial(Session, threads=threads or world.threads, providers=providers)
         self._metrics, self._rows = named, rows
@@ -135,7 +137,7 @@ class Trainer:
         self._make_runner: Callable[..., Runner] = (
             partial(DataParallelRunner, world=world, layout=layout, metrics=named)
             if layout and isinstance(world, MpiWorld)
-            else single_process_runner
+            else (single_process_runner if is_cpu(providers) else device_runner)
         )
         self._profile = partial(profile, threads=threads or world.threads, providers=providers)
         self._build()

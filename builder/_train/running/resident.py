@@ -24,13 +24,13 @@ from verify._exports import Array, elem_type, element_bits
 
 def single_process_runner(step: StepGraph, state: State, load: Load) -> Runner:
     """Returns the resident runner, or the plain one if onnxruntime cannot bind the step's tensors."""
-    if reason := _why_not_resident(step):
+    if reason := why_not_resident(step):
         log_slow_path("The step is not tuned, and copies its state at every run", reason)
         return Runner(step, state, load)
     return ResidentRunner(step, state, load)
 
 
-def _why_not_resident(step: StepGraph) -> str | None:
+def why_not_resident(step: StepGraph) -> str | None:
     outputs = [step.loss, *step.metrics.values(), *step.after.values()]
     for value in (*(leaf for leaf in Live(outputs).leaves if leaf._array is None), *outputs):
         if not (value.dtype.kind in "biuf" or is_narrow(value.dtype)) or value._type.containers:

@@ -41,6 +41,7 @@ class UpdateConfig:
     clip_norm: float | None
     accumulate: int
     ema: Decay | None = None
+    selects: bool = False  # whether to compute both sides of a choice, for a device whose Ifs run on the host
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
@@ -193,7 +194,7 @@ class Update:
             total = core.op("Sum", *(_checksum(pending[slot(weight.name, "grad")]) for weight in grads))
             return self.before | pending | {_NORM: core.full(self._graph, (), 0, self._dtype), _SUM: total}
 
-        return _or_else(count >= self.config.accumulate, optimize, wait)
+        return self._or_else(count >= self.config.accumulate, optimize, wait)
 
     def _optimize(self, grads: Mapping[Value, Cotangent]) -> Named:
         """Clips the gradients, and applies the optimizer at the scheduled learning rates."""
@@ -243,7 +244,9 @@ class Update:
         for weight, grad in grads.items():
             if slot(weight.name, "step") in self.before:
                 # As in PyTorch, a weight that only untaken branches use keeps its value, moments and step count.
-                after |= _or_else(_flag(grad), partial(update_weight, weight, grad.value), partial(keep_weight, weight))
+                after |= self._or_else(
+                    _flag(grad), partial(update_weight, weight, grad.value), partial(keep_weight, weight)
+                )
             else:
                 after |= update_weight(weight, grad.masked())
             sums.append(after[_SUM])
@@ -262,7 +265,24 @@ class Update:
             return [core.op("ReduceSumSquare", grad.value, keepdims=0).astype(self._dtype)]
 
         zero = core.full(self._graph, (), 0, self._dtype)
-        return (squares() if grad.reached is None else branch(grad.reached, squares, lambda: [zero]))[0]
+        return (squares() if grad.reached is None else self._choose(grad.reached, squares, lambda: [zero]))[0]
+
+    def _or_else(
+        self, condition: Value, build: Callable[[], Named], otherwise: Callable[[], Mapping[str, Value]]
+    ) -> Named:
+        """Gives the values of `build` if `condition` holds, or else the values with the same names from `otherwise`."""
+        built = cache(build)
+        results = self._choose(
+            condition, lambda: list(built().values()), lambda: list(map(otherwise().__getitem__, built()))
+        )
+        return dict(zip(built(), results, strict=True))
+
+    def _choose(
+        self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+    ) -> Sequence[Value]:
+        if not self.config.selects:
+            return branch(condition, then, otherwise)
+        return [where(condition.reshape(()), a, b) for a, b in zip(then(), otherwise(), strict=True)]
 
 
 def _has_master(weight: Value) -> bool:
@@ -281,10 +301,3 @@ def _flag(grad: Cotangent) -> Value:
 def _checksum(value: Value) -> Value:
     """Sums a new weight or an accumulator. A NaN or an infinity in its gradient makes the sum non-finite."""
     return value.astype(FLOAT32).sum()
-
-
-def _or_else(condition: Value, build: Callable[[], Named], otherwise: Callable[[], Mapping[str, Value]]) -> Named:
-    """Builds an If that gives the values of `build`, or else the values with the same names from `otherwise`."""
-    built = cache(build)
-    results = branch(condition, lambda: list(built().values()), lambda: list(map(otherwise().__getitem__, built())))
-    return dict(zip(built(), results, strict=True))

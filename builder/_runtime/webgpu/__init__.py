@@ -1,0 +1,1 @@
+"""What a graph needs to be right on onnxruntime's WebGPU provider, and to stay on the device."""
