@@ -10,9 +10,10 @@ from builder._cpu.native.expressions import C_TYPES, SUMS, data_of, expression, 
 from builder._cpu.native.groups import is_row_sum
 from builder._ir.node import Node
 from builder._ir.value import Value
-from verify._exports import Shape, Size, elem_type, named
+from verify._exports import BOOL, Shape, Size, elem_type, named
 
 DOMAIN = "onnxwright.native"
+_VARIABLES = C_TYPES | {BOOL: "int32_t"}  # as wide as a float, so that their vectors line up
 _SHORT = 64  # a row up to this length is a constant in the source, so that its loop has no remainder to test for
 
 
@@ -167,10 +168,11 @@ class _Body:
         return self._names.get(value) or literal(scalar(value), value.dtype)
 
     def _load(self, value: Value) -> str:
-        return f"{C_TYPES[value.dtype]} {self._names[value]} = {self._elements[value]};"
+        return f"{_VARIABLES[value.dtype]} {self._names[value]} = {self._elements[value]};"
 
     def _define(self, node: Node) -> str:
-        return f"{C_TYPES[node.y.dtype]} {self._names[node.y]} = {expression(node, [*map(self._name, node.operands)])};"
+        operands = [self._name(x) for x in node.operands]
+        return f"{_VARIABLES[node.y.dtype]} {self._names[node.y]} = {expression(node, operands)};"
 
     def _store(self, value: Value) -> list[str]:
         return [f"{self._elements[value]} = {self._names[value]};"] if value in self._elements else []
