@@ -1,7 +1,8 @@
 """The gradient of a Loop or a Scan: a Loop over the same iterations, last to first.
 
 It carries the cotangents of the carried values, and a sum for each outer value that the body reads. Rows that the
-body gathers from an outer value are stacked instead, and scattered once, so no iteration pays for all of it.
+body gathers from an outer value are stacked instead, and scattered once, so no iteration pays for all of it. The
+factors of a weight's gradient are stacked too, and multiplied once.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from builder._autodiff.cotangent import Cotangent
+from builder._autodiff.products import Product, as_products
 from builder._autodiff.tape import recompute, tape
 from builder._ir import loops
 from builder._ir.array import core, shapes
@@ -16,11 +18,13 @@ from builder._ir.node import Body, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ops.cotangents import add, cotangent_type, zeros_like
-from builder._ops.scatter_add import scatter_along
+from builder._ops.scatter_add import place_along, scatter_along
 from builder._ops.versions import Unsupported
 
 # Runs a backward pass in the open frame: from seeds to the cotangents of some values.
 Backward = Callable[[Sequence[tuple[Value, Cotangent]], Sequence[Value]], Mapping[Value, Cotangent]]
+
+_MAX_FACTORS = 4  # the size of the stacked factors, as a multiple of what the backward loop reads from stacks anyway
 
 
 def through_loop(
@@ -65,8 +69,8 @@ class _BackwardLoop:
         with graph.inside(body):
             self._index = last - body.index
             seeds |= {at: Cotangent(core.op("Gather", g, self._index)) for at, g in given.items() if at not in seeds}
-            copy, self._placeholders = recompute(forward, [forward.outputs[at] for at in seeds], self._index)
-            self._copy = copy
+            self._iteration = recompute(forward, [forward.outputs[at] for at in seeds], self._index)
+            self._copy = copy = self._iteration.copy
             outer = [forward.sources.get(x, x) for x in copy.live.leaves if x in active and x not in forward.initial]
             self._captures = {copy[x]: x for x in outer}
             ys = copy.outputs
@@ -74,6 +78,7 @@ class _BackwardLoop:
             starts = {copy[x]: x for x in carried if x in copy.live.values}
             xs = [*starts, *self._captures, *(node.y for node in self._gathers)]
             self._cotangents = backward(list(zip(ys, seeds.values(), strict=True)), xs)
+        self._iteration.read_collected()
         self._outgoing = {x: self._cotangents[start] for start, x in starts.items() if start in self._cotangents}
         sure = {x for x, g in self._outgoing.items() if g.reached is None}
         self.unflagged = {x for x in carried if x not in flagged and x not in sure}
@@ -81,26 +86,52 @@ class _BackwardLoop:
     def close(self) -> list[tuple[Value, Cotangent]]:
         """Adds the loop to the graph, and returns what it sends to the outer values."""
         passed = [(self._forward.initial[x], self._pass_back(x, g)) for x, g in self._incoming.items()]
-        summed = [
-            (x, self._accumulate(x, self._cotangents[read]))
-            for read, x in self._captures.items()
-            if read in self._cotangents
-        ]
+        captured = {x: self._cotangents[read] for read, x in self._captures.items() if read in self._cotangents}
+        products = self._deferred(captured)
+        summed = [(x, self._accumulate(x, g)) for x, g in captured.items() if x not in products]
         gathers = [node for node in self._gathers if node.y in self._cotangents]
         flags = [self._flag(self._cotangents[node.y]) for node in gathers]
         with self._graph.inside(self._body):
-            collected = [value for node in gathers for value in (self._cotangents[node.y].masked(), node.operands[1])]
+            rows = [self._cotangents[node.y].masked() for node in gathers]
+        factors = [factor for terms in products.values() for factor in _factors(terms)]
+        collected = list(dict.fromkeys([*rows, *(node.operands[1] for node in gathers), *factors]))
         needed = Live([*self._nexts.values(), *collected], within=self._body)
-        if any(value in needed.values for value in self._placeholders):
+        if any(value in needed.values for value in self._iteration.placeholders):
             raise Unsupported("Its body reads a sequence that it carries. Only append to one, or carry a tensor.")
         results, stacks = loops.close(self._body, self._nexts, collected, self._count)
+        if gathers:  # products alone can take the iterations in any order
+            stacks = [core.shaped_like(shapes.flip(stack), stack) for stack in stacks]
+        stack_of = dict(zip(collected, stacks, strict=True))
         finals: dict[Value | None, Value] = dict(zip(self._nexts, results, strict=True))
         contributions = [(x, Cotangent(finals[g], finals.get(flag))) for x, (g, flag) in passed]
         contributions += [(x, Cotangent(finals[g], finals.get(flag, self._has_run))) for x, (g, flag) in summed]
-        for node, flag, rows, indices in zip(gathers, flags, stacks[::2], stacks[1::2], strict=True):
-            g = Cotangent(self._scatter(node, rows, indices), finals.get(flag, self._has_run))
-            contributions.append((self._captures[node.x], g))
+        for node, flag, row in zip(gathers, flags, rows, strict=True):
+            scattered = self._scatter(node, stack_of[row], stack_of[node.operands[1]])
+            contributions.append((self._captures[node.x], Cotangent(scattered, finals.get(flag, self._has_run))))
+        for x, terms in products.items():
+            sums = (term.summed(stack_of[term.left], stack_of[term.right]) for term in terms)
+            contributions += [(x, Cotangent(total, self._has_run)) for total in sums]
         return contributions
+
+    def _deferred(self, captured: Mapping[Value, Cotangent]) -> dict[Value, list[Product]]:
+        """The outer values whose cotangents are products that can wait until after the loop, with those products."""
+        nodes = Live([*self._nexts.values(), *(g.value for g in captured.values())], within=self._body).nodes
+        read = [node.y for node in nodes if node.op == "Gather" and node.operands[1] is self._index]
+        room = _MAX_FACTORS * sum(map(core.usual_count, read))
+        deferred, stacked = {}, set[Value]()
+        for x, g in captured.items():
+            terms = as_products(g.value, self._body) if g.reached is None else []
+            new = set(_factors(terms)) - stacked
+            size = sum(map(core.usual_count, new))
+            if terms and size <= room and all(map(self._can_stack, new)):
+                deferred[x], room = terms, room - size
+                stacked |= new
+        return deferred
+
+    def _can_stack(self, factor: Value) -> bool:
+        """After no iteration, a stack has only its fixed sizes."""
+        shape = factor._type.shape
+        return shape is not None and self._invariant.holds(shape) and isinstance(shape[-1], int)
 
     def _count_iterations(self) -> tuple[Value, Value | None]:
         """The number of iterations, and whether there was one: None if there always is."""
@@ -110,7 +141,12 @@ class _BackwardLoop:
         if isinstance(known, int):
             count = self._graph.constant(np.array(known))
             return count, None if known else count > 0
-        count = core.length(forward.owner.x if forward.sources else tape(forward.index, self._invariant), 0)
+        if forward.sources:
+            count = core.length(forward.owner.x, 0)
+        elif (stated := forward.owner.input(0)) is not None and stated._type.contents == (known,):
+            count = self._graph.read(stated) if stated.shape == () else stated.reshape(())
+        else:
+            count = core.length(tape(forward.index, self._invariant), 0)
         return count, count > 0
 
     def _carry_cotangent(self, x: Value, given: Value | None, flagged: bool) -> Cotangent:
@@ -156,5 +192,13 @@ class _BackwardLoop:
 
     def _scatter(self, gather: Node, rows: Value, indices: Value) -> Value:
         axis, sizes = core.normal_axis(gather.x, gather.attr("axis")), core.dims(gather.x)
-        rows = shapes.move_axis(rows, 0, axis).reshape([*sizes[:axis], indices.size, *sizes[axis + 1 :]])
-        return scatter_along(rows, indices.ravel(), axis, sizes[axis], repeats=gather.operands[1] is not self._index)
+        in_order = gather.operands[1] is self._index
+        count = core.dims(rows)[0] if in_order else indices.size
+        rows = shapes.move_axis(rows, 0, axis).reshape([*sizes[:axis], count, *sizes[axis + 1 :]])
+        if in_order:
+            return rows if core.same_shape(rows, gather.x) else place_along(rows, 0, axis, sizes[axis])
+        return scatter_along(rows, indices.ravel(), axis, sizes[axis], repeats=True)
+
+
+def _factors(products: Sequence[Product]) -> list[Value]:
+    return [factor for product in products for factor in (product.left, product.right)]

@@ -1,7 +1,7 @@
 """Recomputes one iteration of a loop inside its backward pass.
 
-The forward loop saves only its carried values and its random numbers. The rest is recomputed, so a loop
-with fixed carried shapes needs only stacks, whatever its branches and inner loops do.
+The forward loop saves only its carried values and its random numbers. The rest is recomputed, unless the loop collects
+it anyway. So a loop with fixed carried shapes needs only stacks, whatever its branches and inner loops do.
 """
 
 from collections.abc import Sequence
@@ -14,29 +14,38 @@ from builder._ir.copy import Copy, CopyHooks
 from builder._ir.node import Body, Node
 from builder._ir.value import Value
 from builder._ops.versions import Unsupported
-from verify._exports import BOOL, Type, elem_type, unknown
+from verify._exports import BOOL, Type, elem_type
 
 
-def recompute(body: Body, outputs: Sequence[Value], index: Value) -> tuple[Copy, list[Value]]:
-    """Copies `outputs` into the open frame, with the values that they had in iteration `index` of `body`.
-
-    Also returns the placeholders for the sequences that the loop carried, which cannot be recovered.
-    """
-    reader = _ReadFromTape(body)
+def recompute(body: Body, outputs: Sequence[Value], index: Value) -> "Iteration":
+    """Copies `outputs` into the open frame, with the values that they had in iteration `index` of `body`."""
+    reader = Iteration(body)
     copy = Copy(index._graph, outputs, [reader], within=body)
     copy[body.index] = index
     copy.copy_leaves()  # here, and not inside some branch
     copy.run(body)
-    return copy, reader.placeholders
+    return reader
 
 
-class _ReadFromTape(CopyHooks):
-    """Replaces the carried values and the random numbers of an iteration by those that the forward loop saved."""
+class Iteration(CopyHooks):
+    """Replaces the carried values and the random numbers of an iteration by those that the forward loop saved.
+
+    The sequences that the loop carried cannot be recovered, and become `placeholders`.
+    """
 
     def __init__(self, body: Body) -> None:
         self.placeholders: list[Value] = []
         self._body = body
         self._invariant_sizes = cache(loops.LoopInvariantSizes)
+        self._stacks = _collected(body, self._invariant_sizes(body))
+        self._rows: dict[Value, Value] = {}
+
+    def read_collected(self) -> None:
+        """Makes each copy of a collected value a row of its stack. Its own node must be differentiated first."""
+        for original, row in self._rows.items():
+            value = self.copy[original]
+            assert row._node
+            value._node, row._node.outputs = row._node, [value]
 
     def leaf(self, value: Value) -> Value | None:
         body, copy, graph = self._body, self.copy, self.copy.graph
@@ -52,6 +61,9 @@ class _ReadFromTape(CopyHooks):
         return self._saved(value)
 
     def before_node(self, node: Node) -> Sequence[Value] | None:
+        if node.y in self._stacks:
+            row = op("Gather", self._stacks[node.y], self.copy[self._body.index])
+            self._rows[node.y] = row._graph.assume(row, node.y._type)
         if node.schema.deterministic or node.custom_gradient or (node.op == "Dropout" and node.input(2) is None):
             return None
         if node.foreign:
@@ -81,6 +93,19 @@ class _ReadFromTape(CopyHooks):
         return graph.assume(row, value._type)
 
 
+def _collected(body: Body, invariant: loops.LoopInvariantSizes) -> dict[Value, Value]:
+    """The results of the body's nodes that the loop stacks, each with its stack."""
+    assert body.owner
+    stacks = {}
+    for value, stack in zip(body.outputs, body.owner.outputs, strict=True):
+        while value._frame is body and value._node and value._node.op == "Identity":
+            value = value._node.x
+        alone = value._frame is body and value._node and len(value._node.outputs) == 1
+        if alone and stack._index not in body.carried_at and invariant.holds(value._type.shape):
+            stacks[value] = stack
+    return stacks
+
+
 def tape(value: Value, invariant: loops.LoopInvariantSizes) -> Value:
     """Makes a loop save `value` in each iteration. Returns the new output: a stack, or a sequence if shapes vary."""
     graph, body = value._graph, value._frame
@@ -94,7 +119,7 @@ def tape(value: Value, invariant: loops.LoopInvariantSizes) -> Value:
             "A loop inside it draws random numbers of changing shape. Draw them with nn.Dropout, or outside."
         )
     if invariant.holds(value._type.shape):
-        type_ = loops.stack_type(value._type, unknown())
+        type_ = loops.stack_type(value._type, loops.trip_count(body, node.inputs), bool(body.sources))
     else:
         with graph.inside(node.frame):
             (empty,) = graph.emit("SequenceEmpty", [], {"dtype": elem_type(value.dtype)})

@@ -12,7 +12,7 @@ from builder._ir.array.elementwise import where
 from builder._ir.dim import size_of
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.assertions import checked_zero
+from builder._ops.assertions import checked_zero, runtime_assert
 from builder._ops.common import ranked
 from builder._ops.decompositions import decomposition
 from builder._ops.families.recurrent_activations import Activation, activations
@@ -23,13 +23,14 @@ from verify._exports import Type
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _BATCHED_INPUTS = (0, 5, 6)  # X and the initial states
 
-# What to scan over, and the function from one step's rows and the states to the next states.
-_Cell = tuple[Sequence[Value], Callable[..., list[Value]]]
+# What to scan over, and the function from one step's rows and the states to the next states and the gates.
+_Cell = tuple[Sequence[Value], Callable[..., loops.BodyResults]]
 
 
 # Decompositions
 #
-# The backward pass repeats every iteration, so a cell does only what depends on the state.
+# A cell does only what depends on the state. The loop collects the gates, so that its backward pass reads them and
+# repeats no product.
 
 
 @frozen(eq=False)
@@ -54,15 +55,15 @@ class _Direction:
     def split(self, x: Value, *gates: int, axis: int = -1) -> Sequence[Value]:
         return x._graph.emit("Split", [x, [count * self.hidden for count in gates]], {"axis": axis}, len(gates))
 
-    def biases(self) -> Sequence[Value | None]:
-        """The biases of W and of R."""
-        return [None, None] if self.bias is None else self.split(self.bias, *[_GATES[self.node.op]] * 2)
+    def biases(self, *gates: int) -> Sequence[Value | None]:
+        """The biases of W and then those of R, each in parts of so many gates."""
+        return [None] * 2 * len(gates) if self.bias is None else self.split(self.bias, *gates, *gates)
 
-    def projected(self, *biases: Value | None) -> Value:
-        """The input's share of every gate, at all steps."""
-        first, *rest = biases
-        y = self.x @ self.w.T
-        return y if first is None else y + sum((bias for bias in rest if bias is not None), first)
+    def projected(self, weights: Value, bias: Value | None, other_bias: Value | None = None) -> Value:
+        """The input's share of some gates, at all steps in the order in which they run."""
+        total = bias if bias is None or other_bias is None else bias + other_bias
+        y = _affine(self.ordered(self.x).flatten(2), weights, total)
+        return y.reshape([*core.dims(self.x)[:2], core.dims(weights)[0]])
 
     def clipped(self, x: Value) -> Value:
         limit = self.node.attr("clip")
@@ -75,28 +76,29 @@ def _affine(h: Value, weights: Value, addend: Value | None) -> Value:
 
 def _rnn_cell(direction: _Direction) -> _Cell:
     (f,) = direction.functions
-    return [direction.projected(*direction.biases())], lambda row, h: [
-        f(direction.clipped(_affine(h, direction.r, row)))
-    ]
+
+    def step(row: Value, h: Value) -> loops.BodyResults:
+        new = f(direction.clipped(_affine(h, direction.r, row)))
+        return [new], [new]
+
+    return [direction.projected(direction.w, *direction.biases(1))], step
 
 
 def _gru_cell(direction: _Direction) -> _Cell:
     f, g = direction.functions
-    input_bias, state_bias = direction.biases()
+    w_gates_bias, w_new_bias, r_gates_bias, r_new_bias = direction.biases(2, 1)
     linear_first = direction.node.attr("linear_before_reset")
     r_gates, r_new = direction.split(direction.r, 2, 1, axis=0)
-    gates_bias, new_bias = (
-        direction.split(state_bias, 2, 1) if linear_first and state_bias is not None else (None, None)
-    )
-    x_gates, x_new = direction.split(direction.projected(input_bias, None if linear_first else state_bias), 2, 1)
+    w_gates, w_new = direction.split(direction.w, 2, 1, axis=0)
 
-    def step(gates_row: Value, new_row: Value, h: Value) -> list[Value]:
-        update, reset = direction.split(f(direction.clipped(_affine(h, r_gates, gates_row))), 1, 1)
-        total = new_row + reset * _affine(h, r_new, new_bias) if linear_first else _affine(reset * h, r_new, new_row)
-        new = g(direction.clipped(total))
-        return [new + update * (h - new)]
+    def step(gates_row: Value, new_row: Value, h: Value) -> loops.BodyResults:
+        update, reset = (f(direction.clipped(x)) for x in direction.split(_affine(h, r_gates, gates_row), 1, 1))
+        product = _affine(h, r_new, r_new_bias) if linear_first else _affine(reset * h, r_new, new_row)
+        new = g(direction.clipped(new_row + reset * product if linear_first else product))
+        return [new + update * (h - new)], [update, reset, product, new]
 
-    return [x_gates if gates_bias is None else x_gates + gates_bias, x_new], step
+    x_gates = direction.projected(w_gates, w_gates_bias, r_gates_bias)
+    return [x_gates, direction.projected(w_new, w_new_bias, None if linear_first else r_new_bias)], step
 
 
 def _lstm_cell(direction: _Direction) -> _Cell:
@@ -107,7 +109,7 @@ def _lstm_cell(direction: _Direction) -> _Cell:
         else dict(zip("iof", direction.split(direction.peepholes, 1, 1, 1), strict=True))
     )
 
-    def step(row: Value, h: Value, c: Value) -> list[Value]:
+    def step(row: Value, h: Value, c: Value) -> loops.BodyResults:
         totals = dict(zip("iofc", direction.split(_affine(h, direction.r, row), 1, 1, 1, 1), strict=True))
 
         def gate(name: str, cell: Value) -> Value:
@@ -115,10 +117,12 @@ def _lstm_cell(direction: _Direction) -> _Cell:
 
         admitted = gate("i", c)
         kept = 1 - admitted if direction.node.attr("input_forget") else gate("f", c)
-        c = kept * c + admitted * g(direction.clipped(totals["c"]))
-        return [gate("o", c) * squash(c), c]
+        new = g(direction.clipped(totals["c"]))
+        c = kept * c + admitted * new
+        shown, squashed = gate("o", c), squash(c)
+        return [shown * squashed, c], [admitted, kept, new, shown, squashed]
 
-    return [direction.projected(*direction.biases())], step
+    return [direction.projected(direction.w, *direction.biases(4))], step
 
 
 _CELLS = {"RNN": _rnn_cell, "GRU": _gru_cell, "LSTM": _lstm_cell}
@@ -147,7 +151,7 @@ def _recurrent(node: Node) -> Sequence[Value]:
     steps, batch, _ = core.dims(x)
     valid, started = None, steps > 0
     if lengths is not None:
-        lengths = _with_sizes(lengths, [batch]).astype("int64").unsqueeze(1)
+        lengths = _within(_with_sizes(lengths, [batch]).astype("int64"), steps).unsqueeze(1)
         valid, started = core.arange(x._graph, steps).unsqueeze([1, 2]) < lengths, lengths > 0
         x = where(valid, x, 0)  # the padding may hold NaN
     ys, *finals = zip(*(_run(direction, valid) for direction in _directions(node, x)), strict=True)
@@ -156,6 +160,11 @@ def _recurrent(node: Node) -> Sequence[Value]:
         # The spec is silent on a sequence of no steps. onnxruntime gives zeros, and not the initial state.
         states = [where(started, state, 0) for state in states]
     return [value.astype(node.x.dtype) for value in (_stacked(ys, 1), *states)]
+
+
+def _within(lengths: Value, steps: Any) -> Value:
+    problem = "A sequence length is negative or exceeds the number of steps. Give lengths from 0 to that number."
+    return lengths + checked_zero(((lengths < 0) | (lengths > steps)).sum() > 0, problem)
 
 
 def _directions(node: Node, x: Value) -> Iterator[_Direction]:
@@ -177,18 +186,16 @@ def _run(direction: _Direction, valid: Value | None) -> list[Value]:
     sources, step = _CELLS[direction.node.op](direction)
 
     def iteration(rows: list[Value], old: list[Value]) -> loops.BodyResults:
-        new = step(*rows[: len(sources)], *old)
+        new, gates = step(*rows[: len(sources)], *old)
         if valid is not None:
             new = [where(rows[-1], after, before) for after, before in zip(new, old, strict=True)]
         new = [core.shaped_like(after, before) for after, before in zip(new, old, strict=True)]
-        return new, new
+        return new, [*new, *gates]
 
-    finals, stacks = loops.scan(
-        [direction.ordered(x) for x in (*sources, valid) if x is not None], direction.starts, iteration
-    )
-    y, *cells = (
-        direction.ordered(stack) if valid is None else where(valid, direction.ordered(stack), 0) for stack in stacks
-    )
+    masks = [] if valid is None else [direction.ordered(valid)]
+    finals, stacks = loops.scan([*sources, *masks], direction.starts, iteration)
+    states = map(direction.ordered, stacks[: len(finals)])
+    y, *cells = (stack if valid is None else where(valid, stack, 0) for stack in states)
     if cells and (limit := direction.node.attr("clip")) is not None:
         one = _one_unless_clipped(cells[0], limit)
         return [value * one for value in (y, *finals)]
@@ -207,7 +214,14 @@ def _one_unless_clipped(cells: Value, limit: float) -> Value:
 def _with_sizes(x: Value, sizes: core.Dims) -> Value:
     """`x` under the sizes that the spec demands of it. Its own symbols would not show that the states keep theirs."""
     shape = tuple(map(size_of, sizes))
-    return x if x._type.shape == shape else x._graph.assume(x, Type(x.dtype, shape))
+    if x._type.shape == shape:
+        return x
+    problem = (
+        "A weight, an initial state or the lengths of this recurrent op do not fit its input. "
+        "Give them the input's batch size and number of features."
+    )
+    misfits = (~op("Equal", op("Shape", x), list(sizes))).sum() > 0
+    return x._graph.assume(runtime_assert(misfits, problem, x), Type(x.dtype, shape))
 
 
 def _unstacked(x: Value, count: int, sizes: core.Dims) -> list[Value]:
