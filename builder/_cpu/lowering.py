@@ -12,6 +12,7 @@ from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops import traits
 from builder._ops.contrib.registry import contrib_op
 from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewrite, Rewritten, Unsupported, step_towards
@@ -32,6 +33,7 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value]) ->
         differentiated, layout = _Differentiated(trained), Layout()
         forms: dict[str, Rewrite] = {
             **dict.fromkeys(_COMPOSITE, _decompose),
+            **dict.fromkeys(traits.RECURRENT, _decompose_recurrent),
             **dict.fromkeys(["Softmax", "LogSoftmax"], _upgrade),
             **dict.fromkeys(["MaxPool", "AveragePool"], partial(lower_pool, layout)),
             "Conv": partial(_lower_conv, layout, differentiated, graph.weights.arrays),
@@ -71,6 +73,11 @@ class _Differentiated(CopyHooks):
 
 def _decompose(node: Node) -> Rewritten:
     return _upgrade(node) or shaped_like_outputs(decompose(node), node)
+
+
+def _decompose_recurrent(node: Node) -> Rewritten:
+    """A clipped LSTM stays: its decomposition refuses some states, which matters only if it needs a gradient."""
+    return None if node.op == "LSTM" and node.attr("clip") is not None else _decompose(node)
 
 
 def _decompose_contrib(differentiated: _Differentiated, node: Node) -> Rewritten:

@@ -8,6 +8,7 @@ from builder._cpu.masks import MasksAsProducts
 from builder._cpu.packed_weights import DequantizeJustInTime
 from builder._cpu.peepholes import peephole
 from builder._cpu.rematerialization import Rematerialize
+from builder._cpu.scans import cancel_flips, loop_as_scan
 from builder._cpu.sizes import ShapesFromInputs
 from builder._ir.copy import Copy
 from builder._ir.graph import Graph
@@ -32,6 +33,8 @@ def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value]) -> tupl
         DequantizeJustInTime(),
         Rematerialize(subexpressions),
         partial(peephole, identities),
+        partial(loop_as_scan, identities),
+        partial(cancel_flips, identities),
         *folding(graph, training=False),
         *simplifications(identities),
         subexpressions,

@@ -177,13 +177,13 @@ class Copy:
 
     def _copy_loop(self, node: Node, old: Body, outputs: list[Value]) -> Sequence[Value]:
         body = self._frames[old] = loops.open_body(self.graph)
-        inputs = list(self.inputs_of(node))
+        body.reverse, inputs = old.reverse, list(self.inputs_of(node))
         formals = {old.index: body.index}
         carried_at = {}
         for position, y in enumerate(outputs):
             if (carried := old.carried_at.get(y._index)) is not None:
                 formals[carried] = carried_at[position] = loops.carry(body, self[old.initial[carried]], carried._type)
-        if not (old.sources and any(hook.needs_loop(old) for hook in self._hooks)):
+        if old.reverse or not (old.sources and any(hook.needs_loop(old) for hook in self._hooks)):
             formals |= {row: loops.row_of(body, self[source]) for row, source in old.sources.items()}
         else:
             inputs = [core.length(self[node.x], 0), None]

@@ -63,6 +63,7 @@ class Body(Frame):
     sources: dict[Value, Value] = Factory(dict)  # each slice of a Scan, to the tensor that it is a row of
     states: dict[Value, Value] = Factory(dict)  # each state that the body uses, to the value that carries it
     proceed: Value | None = None  # whether there is another iteration
+    reverse: bool = False  # whether a Scan reads and stacks its rows last to first. Only tuned steps have one.
 
 
 @define(eq=False, repr=False)

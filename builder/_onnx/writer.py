@@ -167,6 +167,9 @@ class Writer:
         if body.sources:
             proto.input[:] = [*initials, *proto.input]
             proto.attribute.append(helper.make_attribute("num_scan_inputs", len(body.sources)))
+            for kind, count in (("input", len(body.sources)), ("output", len(results) - len(carried))):
+                if body.reverse and count:
+                    proto.attribute.append(helper.make_attribute(f"scan_{kind}_directions", [1] * count))
             formals = [*carried, *body.sources]
         else:
             condition = node.input(1)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx.reference import ReferenceEvaluator
 
-from builder import Builder, FeedError, MissingGradientError, convert, vjp
+from builder import Builder, FeedError, MissingGradientError, Trainer, convert, optim, vjp
 
 pytestmark = pytest.mark.filterwarnings("ignore::verify.PortabilityWarning")
 
@@ -107,6 +107,33 @@ def recurrent_nodes(draw):
 @given(recurrent_nodes())
 def test_recurrent_gradients(case):
     check_slopes(*case)
+
+
+@pytest.mark.slow
+@settings(max_examples=settings().max_examples // 4)
+@given(recurrent_nodes())
+def test_a_step_has_the_loss_of_the_kernel_and_the_gradients_of_the_node(case):
+    model, feeds, of = case
+    expected, total = gradients(model, feeds, of)
+    b, rng = Builder(), np.random.default_rng(1)
+    inputs = dict(zip(feeds, declare(b, feeds, symbolic=True), strict=True))
+    shifts = {name: b.param(f"shift_{name}", np.zeros_like(feeds[name])) for name in expected}
+    shifted = {name: inputs[name] + shift.reshape(b.op.Shape(inputs[name])) for name, shift in shifts.items()}
+    outputs, results = b.inline(model, inputs | shifted), run_model(model, feeds)
+    loss = sum((outputs[name] * rng.uniform(-1, 1, results[name].shape).astype("float32")).sum() for name in of)
+    trainer = Trainer(loss, optim.SGD(1e-30, momentum=0.5), threads=1)
+    assert trainer.step(feeds) == pytest.approx(total({}), rel=1e-4, abs=1e-5)
+    state = trainer.state()
+    for name, gradient in expected.items():
+        assert_allclose(state.get(f"optim.shift_{name}.momentum_buffer", 0), gradient, rtol=1e-4, atol=1e-5)
+
+
+def test_a_step_does_not_broadcast_an_initial_state(b):
+    feeds = arrays_for("LSTM") | {"initial_c": np.zeros((1, 1, 2), "float32")}
+    x, w, r, bias, h, c, _ = declare(b, feeds, symbolic=True)
+    y, *_ = b.emit("LSTM", [x * b.param("scale", np.float32(1)), w, r, bias, None, h, c], {"hidden_size": 2}, 3)
+    with pytest.raises(FeedError, match="do not fit its input"):
+        Trainer(y.sum(), optim.SGD(0.1)).step(feeds)
 
 
 @pytest.mark.slow
