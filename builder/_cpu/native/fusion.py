@@ -10,6 +10,7 @@ from onnx import helper
 from builder._cpu.native.emitter import DOMAIN, Kernel, Library
 from builder._cpu.native.expressions import SUMS, is_fusible
 from builder._cpu.native.groups import find_groups
+from builder._cpu.native.recompute import Plan
 from builder._cpu.native.toolchain import shared_library
 from builder._cpu.native.views import is_view
 from builder._ir.copy import Copy, CopyHooks
@@ -76,10 +77,11 @@ class _Fusion(CopyHooks):
     def reordered(self, nodes: list[Node]) -> list[Node]:
         uses = self._uses
         groups = find_groups(nodes, uses.fusible, uses.needs)
-        for group in groups:
-            if group.shape is not None and self._gains(group.nodes):
-                outputs = [node.y for node in group.nodes if not uses.users[node.y].issubset(group.nodes)]
-                self._kernels[group.nodes[0]] = Kernel(group.nodes, group.shape, outputs, uses.views)
+        fused = [group for group in groups if group.shape is not None and self._gains(group.nodes)]
+        plan = Plan(fused, uses.users)
+        for group in fused:
+            if group.shape is not None and (outputs := plan.outputs(group)):
+                self._kernels[group.nodes[0]] = Kernel(plan.nodes(group), group.shape, outputs, uses.views)
         return [node for group in groups for node in group.nodes]
 
     def _gains(self, nodes: Sequence[Node]) -> bool:
