@@ -15,6 +15,7 @@ from builder._ops.versions import Rewritten
 from verify._exports import FLOAT32
 
 _KEEP_LAYOUT = traits.UNARY | traits.ARITHMETIC  # any other op reads the image in NCHW order
+_VECTOR = 16  # floats in the widest registers
 
 
 def is_image(value: Value) -> bool:
@@ -29,10 +30,23 @@ def per_channel(vector: Value, image: Value) -> Value:
     return op("Expand", vector.ravel(), core.dims(image)[2:])
 
 
-class Layout:
-    """Tracks the values that also exist in HWNC order."""
+def is_per_channel(value: Value, image: Value) -> bool:
+    """Whether `value` broadcasts against an image in NCHW order with one number for each channel."""
+    return value.shape in ((image.shape[1], 1, 1), (1, image.shape[1], 1, 1))
 
-    def __init__(self) -> None:
+
+def reduced_axes(node: Node) -> set[int]:
+    """The axes of an image that a reduction lists, or that a global pool reduces."""
+    given = node.input(1)
+    listed: Sequence[int] | None = node.attrs.get("axes") if given is None else given._type.numbers
+    return {axis % 4 for axis in ((2, 3) if node.op == "GlobalAveragePool" else listed or ())}
+
+
+class Layout:
+    """Tracks the values that also exist in HWNC order. With `native`, generated kernels will run the step."""
+
+    def __init__(self, native: bool = False) -> None:
+        self.native = native
         self._hwnc: dict[Value, Value] = {}  # each NCHW value, to the HWNC image that it is transposed from
 
     def __contains__(self, value: Value) -> bool:
@@ -45,6 +59,11 @@ class Layout:
         value = core.shaped_like(_swap_halves(image), like)
         self._hwnc[value] = image
         return value
+
+    def per_channel(self, vector: Value, image: Value) -> Value:
+        """Shapes a vector of channels to broadcast against an image in HWNC order."""
+        fills_registers = self.native and int(image.shape[3]) >= _VECTOR
+        return vector.ravel() if fills_registers else per_channel(vector, image)
 
     def propagate(self, node: Node) -> Rewritten:
         """Computes a node in HWNC order, if one of its inputs is in that order and its op allows it."""
@@ -69,17 +88,19 @@ class Layout:
             return x
         x = x.unsqueeze(list(range(4 - x.ndim)))
         if is_image(x) and x not in self and x.shape == (1, x.size, 1, 1):
-            return x.reshape(()) if x.size == 1 else per_channel(x, image)
+            return x.reshape(()) if x.size == 1 else self.per_channel(x, image)
         return self.to_hwnc(x) if is_image(x) else x.transpose(2, 3, 0, 1)
 
     def _reduced(self, node: Node) -> Value | None:
-        given, is_pool = node.input(1), node.op == "GlobalAveragePool"
-        listed: Sequence[int] | None = node.attrs.get("axes") if given is None else given._type.numbers
-        axes = {axis % 4 for axis in ((2, 3) if is_pool else listed or ())}
+        axes, is_pool = reduced_axes(node), node.op == "GlobalAveragePool"
         if node.x not in self or not axes >= {2, 3}:
             return None
         reduce: Callable[..., Value] = Value.sum if node.op == "ReduceSum" else Value.mean
-        result = reduce(reduce(self._hwnc[node.x], [0, 1]), sorted(axes - {2, 3}))
+        image = self._hwnc[node.x]
+        if self.native:
+            result = reduce(image, sorted((axis + 2) % 4 for axis in axes))
+        else:
+            result = reduce(reduce(image, [0, 1]), sorted(axes - {2, 3}))
         return result.unsqueeze(sorted(axes)) if is_pool or node.attr("keepdims") else result
 
 

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 
-from builder._cpu import convolution
+from builder._cpu import convolution, depthwise
+from builder._cpu.batch_norm import BatchNorms
 from builder._cpu.gelu import fuse_gelu
 from builder._cpu.layout import Layout
+from builder._cpu.masks import mask_clip_once
 from builder._cpu.pooling import lower_pool
 from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import BASE_OPSET, Graph
@@ -26,11 +28,14 @@ from verify._exports import Array
 _COMPOSITE = ["Attention", *(f"{kind}Normalization" for kind in ["Batch", "Group", "Instance", "Layer", "RMS"])]
 
 
-def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value]) -> Copy:
-    """Folds a forward pass for training, and picks faster forms for the nodes that depend on a `trained` weight."""
+def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value], native: bool = False) -> Copy:
+    """Folds a forward pass for training, and picks faster forms for the nodes that depend on a `trained` weight.
+
+    With `native` they are the forms that suit generated kernels.
+    """
     rewrites = [*folding(graph, training=True), keyed_random]
     if trained:
-        differentiated, layout = _Differentiated(trained), Layout()
+        differentiated, layout = _Differentiated(trained), Layout(native)
         forms: dict[str, Rewrite] = {
             **dict.fromkeys(_COMPOSITE, _decompose),
             **dict.fromkeys(traits.RECURRENT, _decompose_recurrent),
@@ -40,7 +45,10 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value]) ->
             "Mul": fuse_gelu,
         }
         rewrites += [differentiated, partial(_decompose_contrib, differentiated)]
-        rewrites += [differentiated.only(by_op(forms)), differentiated.only(layout.propagate)]
+        rewrites += [differentiated.only(by_op(forms)), differentiated.only(BatchNorms(layout))]
+        rewrites += [differentiated.only(layout.propagate)]
+        if not native:  # a generated kernel makes both masks from the input, and so need not read the result
+            rewrites.append(differentiated.only(by_op({"Clip": mask_clip_once})))
     return run_pass(graph, outputs, rewrites, custom_gradients=True)
 
 
@@ -101,5 +109,7 @@ def _lower_conv(layout: Layout, differentiated: _Differentiated, weights: Mappin
         return None
     input_needs_gradient = x in differentiated.values or x._kind == "formal"
     stored = weights[kernel.name] if kernel._kind == "param" else None
-    y = convolution.lowered(node, layout, input_needs_gradient, stored)
+    y = depthwise.lowered(node, layout)
+    if y is None:
+        y = convolution.lowered(node, layout, input_needs_gradient, stored)
     return None if y is None else [y]

@@ -2,11 +2,22 @@
 
 from collections.abc import Sequence
 
+from builder._autodiff.custom import custom_gradient
 from builder._ir.array import core
+from builder._ir.array.elementwise import where
 from builder._ir.copy import CopyHooks
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.versions import Rewritten
 from verify._exports import FLOAT32
+
+
+def mask_clip_once(node: Node) -> Rewritten:
+    """Gives a Clip between two constants a gradient with one mask instead of two: where it has changed nothing."""
+    limits = [x._array.item() for x in node.operands[1:] if x._array is not None and x._array.size == 1]
+    if node.y.dtype != FLOAT32 or len(limits) != 2 or not limits[0] < limits[1]:
+        return None
+    return [custom_gradient(node.y._graph, node.y, [node.x], lambda g: where(node.x == node.y, g, 0))]
 
 
 class MasksAsProducts(CopyHooks):

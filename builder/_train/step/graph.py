@@ -57,7 +57,7 @@ class StepGraph:
             log_slow_path(
                 "Convolutions and other ops are not lowered to faster forms", "the first provider is not the CPU's."
             )
-        copy = lower(source, needed, groups if for_cpu else ())
+        copy = lower(source, needed, groups if for_cpu else (), native)
         self.graph = copy.graph
         self.loss = copy[loss].reshape(()) if loss.shape != () else copy[loss]
         self.metrics = {name: copy[value] for name, value in metrics.items()}
