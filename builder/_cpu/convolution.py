@@ -10,10 +10,11 @@ from itertools import product
 import numpy as np
 
 from builder._cpu.layout import Layout, is_image, per_channel
+from builder._cpu.nchw.shifts import with_shifted_gradient
 from builder._cpu.winograd import Tiling, tilings
 from builder._ir.array import core
 from builder._ir.array.core import op
-from builder._ir.node import Node
+from builder._ir.node import CustomGradient, Node
 from builder._ir.value import Value
 from builder._ops.families.conv import LARGE_IMAGE
 from verify._exports import FLOAT32, Array, Window, read_windows
@@ -28,18 +29,32 @@ _TRAFFIC = 25  # the cost of writing an element and reading it back
 
 
 def lowered(node: Node, layout: Layout, input_needs_gradient: bool, stored: Array | None) -> Value | None:
-    """Returns the result of a Conv as matrix products, or None if the Conv itself is faster.
+    """Returns the result of a Conv or a ConvTranspose in a faster form, if there is one.
 
     `stored` is the kernel's array, if the kernel is a weight and not computed from one.
     """
+    if any(isinstance(frame, CustomGradient) for frame in node.frame.chain):
+        return None
+    y = _as_products(node, layout, input_needs_gradient, stored) if node.op == "Conv" else None
+    return y if y is not None or _is_tiny(node) else with_shifted_gradient(node)
+
+
+def _is_tiny(node: Node) -> bool:
+    kernel, result = node.operands[1]._type.shape, node.y._type.shape
+    work = None if kernel is None or result is None else math.prod([*kernel, *result[2:]])
+    return isinstance(work, int) and work < _MIN_WORK
+
+
+def _as_products(node: Node, layout: Layout, input_needs_gradient: bool, stored: Array | None) -> Value | None:
     x, w, *bias = node.operands
     if not (is_image(x) and is_image(node.y) and core.fixed_shape(w)) or node.attr("group") != 1:
         return None
     windows = read_windows(node.attr, w.shape[2:])
-    if w.size * math.prod(node.y.shape[2:]) < _MIN_WORK or any(window.same for window in windows):
+    if _is_tiny(node) or any(window.same for window in windows):
         return None
     filters, *patch = w.shape
-    if not input_needs_gradient and math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1:
+    has_small_patches = math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1
+    if not input_needs_gradient and has_small_patches and max(node.y.shape[2:]) <= _MAX_SIDE:
         y = _by_patches(x, w, windows)
     elif plan := _cheapest(x, w, windows, _direct_cost(node, x in layout), stored is not None and _is_dense(stored)):
         y = _by_tiles(layout.to_hwnc(x), w, *plan)

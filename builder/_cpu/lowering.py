@@ -9,6 +9,7 @@ from builder._cpu.batch_norm import BatchNorms
 from builder._cpu.gelu import fuse_gelu
 from builder._cpu.layout import Layout
 from builder._cpu.masks import mask_clip_once
+from builder._cpu.nchw.softmax import lower_softmax
 from builder._cpu.pooling import lower_pool
 from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import BASE_OPSET, Graph
@@ -39,9 +40,11 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value], na
         forms: dict[str, Rewrite] = {
             **dict.fromkeys(_COMPOSITE, _decompose),
             **dict.fromkeys(traits.RECURRENT, _decompose_recurrent),
-            **dict.fromkeys(["Softmax", "LogSoftmax"], _upgrade),
+            **dict.fromkeys(["Softmax", "LogSoftmax"], lambda node: _upgrade(node) or lower_softmax(node)),
             **dict.fromkeys(["MaxPool", "AveragePool"], partial(lower_pool, layout)),
-            "Conv": partial(_lower_conv, layout, differentiated, graph.weights.arrays),
+            **dict.fromkeys(
+                ["Conv", "ConvTranspose"], partial(_lower_conv, layout, differentiated, graph.weights.arrays)
+            ),
             "Mul": fuse_gelu,
         }
         rewrites += [differentiated, partial(_decompose_contrib, differentiated)]

@@ -1,31 +1,65 @@
-"""Pools whose windows tile an image in HWNC order. Each is a few passes over long runs of memory."""
+"""Pools whose windows tile their input. Each is a few passes over long runs of memory."""
 
+import math
+import operator
+from collections.abc import Sequence
 from functools import reduce
 
 from builder._autodiff.custom import custom_gradient
 from builder._cpu.layout import Layout, is_image
+from builder._cpu.nchw.shifts import phases
 from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.array.elementwise import where
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.versions import Rewritten
-from verify._exports import read_windows
+from verify._exports import FLOAT32, Window, read_windows
 
 _MAX_KERNEL = 4
+_MIN_SIZE = 4096  # below it, starting the extra ops costs more than they save
 
 
 def lower_pool(layout: Layout, node: Node) -> Rewritten:
-    """Pools an image that is already in HWNC order, if the windows neither overlap nor leave gaps."""
-    if node.x not in layout or len(node.outputs) > 1 or not is_image(node.y):
+    """Pools without indices, if the windows neither overlap nor leave gaps."""
+    x = node.x
+    if len(node.outputs) > 1 or x.dtype != FLOAT32 or x.shape is None or node.y.shape is None:
         return None
     kernel = node.attr("kernel_shape")
-    for window, size, count in zip(read_windows(node.attr, kernel), node.x.shape[2:], node.y.shape[2:], strict=True):
-        tiles = window.extent == window.kernel == window.stride and not (window.begin or window.end or window.same)
-        if not tiles or window.span(count) > size or window.kernel > _MAX_KERNEL:
-            return None
-    pool = _max_pool if node.op == "MaxPool" else _average_pool
-    return [layout.to_nchw(pool(layout.to_hwnc(node.x), *kernel), node.y)]
+    windows = zip(read_windows(node.attr, kernel), x.shape[2:], strict=True)
+    if not all(_tiles(window, size) for window, size in windows):
+        return None
+    if x in layout and is_image(node.y):
+        pool = _max_pool if node.op == "MaxPool" else _average_pool
+        return [layout.to_nchw(pool(layout.to_hwnc(x), *kernel), node.y)]
+    # The gradient of cropping a symbolic size is a Pad that needs opset 11.
+    if core.usual_count(x) < _MIN_SIZE or x._graph.opset < 11:
+        return None
+    return [core.shaped_like(_pool_nchw(x, kernel, node.op == "MaxPool"), node.y)]
+
+
+def _tiles(window: Window, size: object) -> bool:
+    if not window.extent == window.kernel == window.stride <= _MAX_KERNEL or window.begin or window.end or window.same:
+        return False
+    return 0 < window.span(window.count(size)) <= size if isinstance(size, int) else not window.ceil_mode
+
+
+def _pool_nchw(x: Value, kernel: Sequence[int], is_max: bool) -> Value:
+    node = x._node
+    if is_max and node and node.op == "Relu":
+        return _pool_nchw(node.x, kernel, is_max).relu()
+    batch, channels, *sizes = core.dims(x)
+    counts = [size // length for size, length in zip(sizes, kernel, strict=True)]
+    x = shapes.crop(x, range(2, x.ndim), [0] * len(kernel), list(map(operator.mul, counts, kernel)))
+    # The last axis goes first, so that the first of equal maxima wins.
+    for axis in reversed(range(len(kernel))):
+        run = math.prod(counts[axis + 1 :])
+        if kernel[axis] > 1:
+            last = axis == len(kernel) - 1
+            parts = phases(x, kernel[axis]) if last else x.reshape(-1, kernel[axis], run).split(1, 1)
+            x = reduce(_larger, parts) if is_max else reduce(operator.add, parts)
+    x = x.reshape(batch, channels, *counts)
+    return x if is_max else x / math.prod(kernel)
 
 
 def _windows(image: Value, down: int, across: int) -> Value:

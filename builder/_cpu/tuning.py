@@ -5,6 +5,7 @@ from functools import partial
 
 from builder._cpu.embeddings import EmbeddingGradients
 from builder._cpu.masks import MasksAsProducts
+from builder._cpu.nchw.blocked import blocked_convolution
 from builder._cpu.packed_weights import DequantizeJustInTime
 from builder._cpu.peepholes import peephole
 from builder._cpu.rematerialization import Rematerialize
@@ -18,7 +19,7 @@ from builder._passes.simplify import CommonSubexpressions, Identities, simplific
 from builder._runtime.folding import folding
 
 
-def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value]) -> tuple[Copy, bool]:
+def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value], for_cpu: bool) -> tuple[Copy, bool]:
     """Returns a faster copy of a step, and whether that copy assumes that the `cotangents` are finite.
 
     A copy that does may let a NaN through to a weight where the original stops it.
@@ -35,6 +36,7 @@ def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value]) -> tupl
         partial(peephole, identities),
         partial(loop_as_scan, identities),
         partial(cancel_flips, identities),
+        *[blocked_convolution] * for_cpu,
         *folding(graph, training=False),
         *simplifications(identities),
         subexpressions,

@@ -25,7 +25,7 @@ def ranked_input(node: Node) -> Value:
     return ranked(node.x, ranked(node.y).ndim)
 
 
-def _windows(node: Node) -> list[Window]:
+def windows_of(node: Node) -> list[Window]:
     return read_windows(node.attr, node.attr("kernel_shape") or core.dims(node.operands[1])[2:])
 
 
@@ -45,7 +45,7 @@ def _transposed_padding(node: Node) -> list[tuple[Any, Any]]:
 
     An `output_shape` beyond the natural size adds elements at the end, which is a negative amount here.
     """
-    x, windows = ranked_input(node), _windows(node)
+    x, windows = ranked_input(node), windows_of(node)
     extras, shape = node.attr("output_padding") or [0] * len(windows), node.attr("output_shape")
     if not shape and not windows[0].same:
         return [(window.begin, window.end) for window in windows]
@@ -140,19 +140,19 @@ def _untrimmed(node: Node, g: Value) -> tuple[Value, list[Window]]:
     pairs = _transposed_padding(node)
     if not all(isinstance(amount, int) for pair in pairs for amount in pair):
         g, pairs = g.pad(pairs, axes=range(2, 2 + len(pairs))), [(0, 0)] * len(pairs)
-    trims = zip(_windows(node), pairs, strict=True)
+    trims = zip(windows_of(node), pairs, strict=True)
     return g, [evolve(window, begin=begin, end=max(end, 0), auto_pad="NOTSET") for window, (begin, end) in trims]
 
 
 @gradient("Conv")
 def conv_input(node: Node, g: Value) -> Value:
     x, w = ranked_input(node), node.operands[1]
-    return spread(g, w, _windows(node), core.dims(x)[2:], node.attr("group"))
+    return spread(g, w, windows_of(node), core.dims(x)[2:], node.attr("group"))
 
 
 @gradient("Conv", of=1)
 def conv_weight(node: Node, g: Value) -> Value:
-    return _kernel_gradient(ranked_input(node), g, _windows(node), node.attr("group"))
+    return _kernel_gradient(ranked_input(node), g, windows_of(node), node.attr("group"))
 
 
 REMARKS["ConvTranspose"] = (

@@ -39,7 +39,7 @@ def compile_step(step: StepGraph, outputs: Sequence[Value], load: Load, level: L
         level = "tuned"
     if level != "untuned":
         cotangents = _cotangents(step, outputs) if level == "finite_math" else set()
-        copy, assumes_finite_gradients = tune(step.graph, outputs, cotangents)
+        copy, assumes_finite_gradients = tune(step.graph, outputs, cotangents, step.for_cpu)
         copy, library = fuse(copy.graph, copy.outputs) if step.native else (copy, None)
         try:
             session = load(copy.graph, copy.outputs, tuned=True, library=library)

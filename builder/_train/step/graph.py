@@ -43,7 +43,7 @@ class StepGraph:
         native: bool = False,
     ) -> None:
         check_names(source)
-        self._source, self.native = source, native
+        self._source, self.for_cpu, self.native = source, for_cpu, native
         groups, chosen = select_params(source, params, config.optimizer)
         assigned = assignments(source, [loss, *metrics.values()], updates)
         stored = [source.assignments.stored[state] for state in assigned]

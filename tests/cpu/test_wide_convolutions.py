@@ -1,0 +1,209 @@
+"""The forms for images and signals that stay in NCHW order, against NumPy in float64."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from helpers import op_types, run_model, sample
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from builder import Builder, NonFiniteError, Trainer, losses, nn, optim
+from builder._cpu import convolution, pooling
+from builder._cpu.nchw import blocked, shifts
+from verify._window import Window
+
+windows = st.builds(
+    Window, st.integers(1, 7), st.integers(1, 3), st.integers(1, 2), st.integers(0, 3), st.integers(0, 3),
+    st.just("NOTSET"), st.just(False),
+)  # fmt: skip
+
+
+@pytest.fixture(autouse=True, scope="module")
+def at_any_size():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution, "_MIN_WORK", 0)
+        patch.setattr(convolution, "_as_products", lambda *_: None)
+        patch.setattr(shifts, "_has_small_products", lambda *_: True)
+        patch.setattr(pooling, "_MIN_SIZE", 0)
+        for name, limit in {"_MIN_WORK": 0, "_MIN_PIXELS": 0, "_MAX_WASTE": np.inf}.items():
+            patch.setattr(blocked, name, limit)
+        yield
+
+
+def step(b, loss, feeds, **options):
+    """The trainer, its first loss, and the gradients, which SGD keeps as its first momentum."""
+    trainer = Trainer(loss, optim.SGD(1e-30, momentum=0.5), threads=1, **options)
+    value = trainer.step(feeds)
+    return trainer, value, {name: trainer.state()[f"optim.{name}.momentum_buffer"] for name in b.params}
+
+
+def image_of(b, array, symbolic):
+    """`array` as an input, with a gradient that is summed over the batch."""
+    x = b.input("x", "float32", ["N", array.shape[1], *("DHW"[5 - array.ndim :] if symbolic else array.shape[2:])])
+    zeros = b.param("shift", np.zeros(array.shape[1:], "float32"))
+    return x + zeros[(slice(None), *map(slice, x.shape[2:]))] if symbolic else x + zeros
+
+
+def correlation(x, w, g, axes):
+    """The result of a Conv, and its gradients for `x` and `w`."""
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), *((axis.begin, axis.end) for axis in axes)])
+    y, dx, dw = np.zeros(g.shape), np.zeros_like(padded), np.zeros(w.shape)
+    others = [0, *range(2, x.ndim)]
+    for tap in product(*map(range, w.shape[2:])):
+        reads = [t * a.dilation + a.stride * np.arange(n) for t, a, n in zip(tap, axes, g.shape[2:], strict=True)]
+        seen, weights = (..., *np.ix_(*reads)), w[(..., *tap)]
+        y += np.einsum("nc...,fc->nf...", padded[seen], weights)
+        dx[seen] += np.einsum("nf...,fc->nc...", g.astype(float), weights)
+        dw[(..., *tap)] = np.tensordot(g, padded[seen], (others, others))
+    return y, dx[(..., *(slice(a.begin, a.begin + n) for a, n in zip(axes, x.shape[2:], strict=True)))], dw
+
+
+def attributes(axes):
+    pads = [axis.begin for axis in axes] + [axis.end for axis in axes]
+    return {"strides": [a.stride for a in axes], "dilations": [a.dilation for a in axes], "pads": pads}
+
+
+def assert_near(actual, expected):
+    assert_allclose(actual, expected, rtol=0, atol=2e-5 * max(np.abs(expected).max(), 1e-3))
+
+
+@pytest.mark.slow
+@given(
+    st.lists(st.tuples(windows, st.integers(1, 15)), min_size=1, max_size=2),
+    st.sampled_from([(1, 7), (3, 2), (17, 2), (8, 33)]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_drawn_convolutions(drawn, channels, symbolic, transposed):
+    axes, sizes = zip(*drawn, strict=True)
+    counts = [axis.count(size) for axis, size in drawn]
+    assume(min(counts) > 0)
+    b, (depth, filters) = Builder(), channels
+    x, g = sample(2, depth, *sizes, dtype="float32"), sample(2, filters, *counts, dtype="float32", seed=1)
+    w = sample(filters, depth, *(axis.kernel for axis in axes), dtype="float32", seed=2)
+    y, dx, dw = correlation(x, w, g, axes)
+    options = attributes(axes)
+    if transposed:
+        x, g, y, dx = g, x, dx, y
+        options["output_padding"] = [
+            size - a.transposed_size(n) for a, size, n in zip(axes, sizes, counts, strict=True)
+        ]
+        assume(min(size - extra for size, extra in zip(sizes, options["output_padding"], strict=True)) > 0)
+    bias = sample(g.shape[1], dtype="float32", seed=3)
+    convolve = b.op.ConvTranspose if transposed else b.op.Conv
+    result = convolve(image_of(b, x, symbolic), b.param("w", w), b.param("bias", bias), **options)
+    _, loss, gradients = step(b, (result * g).sum(), {"x": x})
+    bias_gradient = g.sum((0, *range(2, g.ndim)))
+    assert loss == pytest.approx((y * g).sum() + bias @ bias_gradient, rel=1e-4, abs=1e-3)
+    assert_near(gradients["w"], dw)
+    assert_near(gradients["shift"], dx.sum(0))
+    assert_near(gradients["bias"], bias_gradient)
+
+
+@pytest.mark.parametrize("fill", [1e20, np.finfo("float32").min])
+def test_a_fill_value_reaches_only_its_own_outputs(b, fill):
+    x, w = sample(2, 3, 6, 9, dtype="float32"), sample(2, 3, 3, 3, dtype="float32") / 100
+    x[..., :2] = x[..., -1] = fill
+    y = image_of(b, x, False).conv(b.param("w", w))[..., 2:-1]
+    _, _, gradients = step(b, y.sum(), {"x": x})
+    plain = Window(3, 1, 1, 0, 0, "NOTSET", False)
+    assert_near(gradients["w"], correlation(x[..., 2:-1], w, np.ones((2, 2, 4, 4)), [plain] * 2)[2])
+    assert not gradients["shift"][..., :2].any()
+
+
+@pytest.mark.slow
+@given(
+    st.lists(st.tuples(st.integers(1, 4), st.integers(4, 9)), min_size=1, max_size=3),
+    st.sampled_from(["max_pool", "avg_pool"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_drawn_pools_with_ties(drawn, pool, relu, symbolic):
+    kernel, sizes = map(list, zip(*drawn, strict=True))
+    b, x = Builder(), np.round(sample(2, 3, *sizes, dtype="float32"))
+    h = image_of(b, x, symbolic)
+    y = getattr(h.relu() if relu else h, pool)(kernel, strides=kernel)
+    g = sample(2, 3, *(size // length for length, size in drawn), dtype="float32", seed=1)
+    trainer, loss, gradients = step(b, (y * g).sum(), {"x": x})
+    expected, dx = 0, np.zeros(x.shape)
+    for place in np.ndindex(g.shape):
+        where = (*place[:2], *(slice(i * k, i * k + k) for i, k in zip(place[2:], kernel, strict=True)))
+        seen = np.maximum(x[where], 0) if relu else x[where]
+        shares = np.eye(seen.size)[seen.argmax()].reshape(kernel) if pool == "max_pool" else 1 / seen.size
+        expected += g[place] * (shares * seen).sum()
+        dx[where] = g[place] * shares * (seen > 0 if relu else 1)
+    assert loss == pytest.approx(expected, abs=1e-3)
+    assert_near(gradients["shift"], dx.sum(0))
+    assert not {"MaxPool", "AveragePool"} & set(op_types(trainer.step_model()))
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_softmax_at_each_pixel(b, op, symbolic):
+    x, g = sample(2, 4, 6, 7, dtype="float32") * 5 + 1000, sample(2, 3, 6, 7, dtype="float32", seed=1)
+    x[:, 3] = -np.inf
+    y = getattr(b.op, op)(image_of(b, x, symbolic), axis=1)[:, :3]
+    trainer, loss, gradients = step(b, (y * g).sum(), {"x": x})
+    p = np.exp(x[:, :3].astype(float) - 1000)
+    p /= p.sum(1, keepdims=True)
+    assert loss == pytest.approx(((p if op == "Softmax" else np.log(p)) * g).sum(), rel=1e-4)
+    g = g * p if op == "Softmax" else g
+    assert_near(gradients["shift"][:3], (g - p * g.sum(1, keepdims=True)).sum(0))
+    assert_array_equal(gradients["shift"][3], 0)
+    assert op not in op_types(trainer.step_model())
+
+
+def segmenter(b, place):
+    """A small U-Net for images of any even size, whose middle may be in a branch or in a loop."""
+    skip = nn.Conv(8, 3, padding=1)(b.input("x", "float32", ["N", 2, "H", "W"])).relu()
+    h, middle = skip.max_pool([2, 2], strides=[2, 2]), nn.Conv(8, 3, padding=1)
+    if place == "branch":
+        with b.if_(h.sum() < 1e9) as cond:
+            cond.yield_(middle(h).tanh())
+        with cond.else_():
+            cond.yield_(h)
+        h = cond.result()
+    elif place == "loop":
+        with b.loop(2, carry=[h]) as loop:
+            loop.yield_(middle(loop.carried[0]).tanh())
+        h = loop.result()
+    logits = nn.Conv(3, 1)(b.op.Concat(nn.ConvTranspose(4, 2, stride=2)(h), skip, axis=1))
+    return losses.cross_entropy(logits, b.input("label", "int64", ["N", "H", "W"]), axis=1)
+
+
+def pictures(*shape):
+    labels = np.random.default_rng(0).integers(3, size=shape)
+    return {"x": sample(shape[0], 2, *shape[1:], dtype="float32"), "label": labels}
+
+
+@pytest.mark.parametrize(("place", "opset"), [("root", 10), ("root", 21), ("branch", 13), ("loop", 21)])
+def test_a_network_for_any_size(place, opset):
+    b, feeds = Builder(opset), pictures(2, 6, 10)
+    loss = segmenter(b, place)
+    expected = b.run(b.grad(loss, list(b.params.values())), feeds)
+    trainer, _, gradients = step(b, loss, feeds)
+    for actual, wanted in zip(gradients.values(), expected, strict=True):
+        assert_near(actual, wanted)
+    feeds, model = pictures(3, 2, 4), trainer.step_model()
+    assert [entry.domain for entry in model.opset_import] == [""]
+    assert run_model(model, feeds | trainer.state())["loss"] == pytest.approx(trainer.step(feeds), rel=1e-5)
+
+
+def test_no_rows_and_bad_pixels(b):
+    trainer, before = Trainer(segmenter(b, "root"), optim.SGD(1)), b.get_weights()
+    assert trainer.step(pictures(0, 4, 4)) == 0
+    feeds = pictures(1, 4, 4)
+    feeds["x"][0, 0, 0, 0] = np.nan
+    with pytest.raises(NonFiniteError, match="'x'"):
+        trainer.step(feeds)
+    np.testing.assert_equal(b.get_weights(), before)
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_blocked_kernels_run_where_the_processor_has_them(b, monkeypatch, has_kernels):
+    if not has_kernels:
+        monkeypatch.setattr(blocked, "block_size", lambda: 0)
+    ops = Trainer(segmenter(b, "root"), optim.SGD()).profile(pictures(1, 4, 4), runs=1).by_op
+    assert ("ReorderInput" in ops) == bool(blocked.block_size())
