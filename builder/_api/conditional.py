@@ -194,13 +194,13 @@ def check_condition(graph: Graph, condition: object, fail: Callable[[str], NoRet
     if not isinstance(condition, Value | SizeComparison):
         fail(
             f"the condition is {condition!r:.80}, not a Value. For a choice that is known now use Python's "
-            "`if`. To test a size that has no name, compare value.length(axis)"
+            "`if`. To test a size at run time, compare value.length(axis)"
         )
     condition = lift(graph, condition)
     type_ = condition._type
     if type_.dtype != BOOL or type_.containers:
         fail(f"the condition is {type_}, not one bool. Compare it with something, as in `x > 0`")
-    if any(size is not None and size != 1 for size in condition.shape or ()):
+    if any(size not in (None, 1) for size in condition.shape or ()):
         fail(
             f"the condition is {type_}, not one bool. Reduce it with .any() or .all(), "
             "choose per element with b.where, or write the conditional for one row and map it with b.vmap"

@@ -23,7 +23,7 @@ def declared_shape(name: str, shape: Dims | None) -> Shape | None:
 
 
 def _declared_size(name: str, dim: object) -> Size:
-    if dim is None:
+    if dim is None or (isinstance(dim, Dim) and dim._name is None):
         return unknown()
     if isinstance(dim, str | Dim):
         return dim._size if isinstance(dim, Dim) else named(check_name(dim))

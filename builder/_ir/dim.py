@@ -75,8 +75,8 @@ def _equality(compare: _Operator) -> Callable[[Dim, object], bool | SizeComparis
 
     def apply(dim: Dim, other: Any) -> Any:
         """Compares the size with a name or with itself at once, and with any other size as a SizeComparison."""
-        if isinstance(other, str):
-            return compare(str(dim), other)
+        if isinstance(other, str | None):
+            return compare(dim._name, other)
         if isinstance(other, np.ndarray):
             return at_run_time(dim, other)
         if not isinstance(other, Dim | Real):
@@ -152,8 +152,8 @@ class SizeComparison:
 class Dim:
     """A size that is known only at run time, such as `x.shape[0]` of a batch "N".
 
-    `str(dim)` is its name, and it equals that name. As an operand it acts like a Python int: it takes
-    the other operand's dtype. Arithmetic with ints gives another dim, and a comparison a boolean value.
+    `str(dim)` is its name, and it equals that name, or None if it has none. As an operand it acts like a Python int: it
+    takes the other operand's dtype. Arithmetic with ints gives another dim, and a comparison a boolean value.
 
     Example:
         >>> x = Builder().input("x", "float32", ["N", 6])
@@ -168,6 +168,11 @@ class Dim:
         # The size is read from the value that it came from, so that it needs no other input.
         self._size, self._source, self._compute = size, source, compute
         self._formula: tuple[Any, ...] = ()  # the operator and its two operands, if arithmetic made this size
+
+    @property
+    def _name(self) -> str | None:
+        """The size as `b.input` takes it."""
+        return None if self._size.anonymous else str(self._size)
 
     def _value(self) -> Value:
         value = self._compute()
@@ -194,7 +199,7 @@ class Dim:
         raise TypeError("x.size is the number of elements, and no method. For the size of an axis use x.shape[axis].")
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash(self._name)
 
     def __int__(self) -> NoReturn:
         """Raises TypeError, since Python cannot know the size while the graph is built."""
@@ -209,7 +214,7 @@ class Dim:
         return str(self._size)
 
     def __repr__(self) -> str:
-        return repr(str(self))
+        return repr(self._name)
 
 
 def size_of(dim: int | Dim) -> Size:

@@ -18,6 +18,7 @@ from builder._ir.value import Value
 from builder._ir.value.hints import check_keywords
 from builder._util.errors import BuildError
 from builder._util.origin import user_line
+from builder.nn._tree import open_calls
 from verify._exports import FLOAT32, DType, dtype_name, is_float, unknown
 
 P = ParamSpec("P")
@@ -41,10 +42,15 @@ def fail(problem: str) -> NoReturn:
 
 
 def graph_of(*arguments: Any) -> Graph:
-    """The graph of the first builder, value or symbolic size among `arguments`, or in their lists."""
-    if (graph := _find_graph(arguments)) is None:
+    """The graph of the first builder, value or symbolic size among `arguments`, or in their lists.
+
+    Without any, it is that of the module which is being called.
+    """
+    if (graph := _find_graph(arguments)) is not None:
+        return graph
+    if not (calls := open_calls.get()):
         fail("no argument is a value, so the builder is unknown. Make one with b.constant, or give device=b.")
-    return graph
+    return calls[-1].graph
 
 
 def _find_graph(arguments: Iterable[Any]) -> Graph | None:

@@ -102,7 +102,7 @@ def test_a_value_of_another_builder(b, x):
         (lambda b: b.constant(1.0), "x > 0"),
         (lambda b: b.constant([True, False]), r"\.any\(\)"),
         (lambda b: b.input("rows", "bool", ["N"]), "b.where"),
-        (lambda b: b.input("rows", "bool", [None]).shape[0] == 1, "length"),
+        (lambda b: b.input("rows", "bool", [None]).shape == (1,), "length"),
     ],
 )
 def test_a_condition_is_one_bool(b, condition, message):

@@ -36,7 +36,7 @@ assert_type(b.op.MaxPool(x, kernel_shape=[2, 2]), Value)
 assert_type(b.op.MaxPool(x, kernel_shape=[2, 2], outputs=2), tuple[Value, ...])
 assert_type(b.op.TopK(x, [2]), tuple[Value, ...])
 
-# Shapes. The Any stands for the None of a size that has no name.
+# Shapes. The Any lets a size be used as the int that it may be.
 assert_type(x.shape, tuple[int | Dim | Any, ...])
 assert_type(x.shape[0] * 2, int | Dim | Any)
 assert_type(x.size, int | Dim)

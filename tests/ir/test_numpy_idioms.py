@@ -83,7 +83,7 @@ USES = [
 @pytest.mark.parametrize(
     "compare",
     [
-        lambda x: x[x > 0].shape[0] == 1,
+        lambda x: x[x > 0].shape == (1,),
         lambda x: x.shape == (1,),
         lambda x: x.shape[0] in (1, 2),
         lambda x: x.shape[0] != 1 and x.ndim == 1,

@@ -59,7 +59,6 @@ def test_what_has_no_fixed_meaning_is_refused(b):
     for call, message in [
         (lambda: x.split(2), "list of sizes"),
         (lambda: x.expand(-1, 1), "cannot be broadcast"),
-        (lambda: b.zeros(x[x > 0].shape), r"x\.length"),
         (lambda: b.zeros(-1), "not a size"),
         (lambda: b.rand(2, "int64"), "are floats"),
     ]:

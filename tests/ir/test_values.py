@@ -136,9 +136,22 @@ def test_a_dim_is_read_from_its_own_value(b):
 def test_unnamed_sizes(b):
     x = b.input("x", "float32", [None, 2, 3])
     assert x.shape == (None, 2, 3)
-    with pytest.raises(BuildError, match="length"):
-        x.reshape(x.shape[0], -1)
-    assert b.run(x.reshape(x.length(0), -1), {"x": np.zeros((5, 2, 3))}).shape == (5, 6)
+    assert repr(x.shape) == "(None, 2, 3)"
+    for rows in (x.shape[0], x.length(0)):
+        assert b.run(x.reshape(rows, -1), {"x": np.zeros((5, 2, 3))}).shape == (5, 6)
+
+
+def test_an_unnamed_size_is_not_taken_for_an_absent_argument(b):
+    x = b.input("x", "float32", [4])
+    count = x[x > 0].shape[0]
+    found = b.run([x[:count], x[count:], x.clip(max=count), b.arange(1, count), count == 3], {x: [5, -1, 2, 1]})
+    assert [array.tolist() for array in found] == [[5, -1, 2], [1], [3, -1, 2, 1], [1, 2], True]
+
+
+def test_inputs_do_not_share_an_unnamed_size(b):
+    x = b.input("x", "float32", [None])
+    y = b.input("y", "float32", x.shape)
+    assert b.run(b.grad(x * y, x)[0], {x: [1], y: [2, 3]}).tolist() == [5]
 
 
 def test_an_empty_axis_survives_a_reshape(b):

@@ -80,8 +80,8 @@ def assert_runs_with_our_shapes(case, outputs):
     for value, symbolic, array in zip(outputs, symbolic_outputs, arrays, strict=True):
         assert (value.dtype, value.shape) == (array.dtype, array.shape)
         assert_shape_fits(symbolic, array)
-        assert [size_at(dim, case) for dim in symbolic.shape if dim is not None] == [
-            size for dim, size in zip(symbolic.shape, array.shape, strict=True) if dim is not None
+        assert [size_at(dim, case) for dim in symbolic.shape if dim not in {None}] == [
+            size for dim, size in zip(symbolic.shape, array.shape, strict=True) if dim not in {None}
         ]
 
 

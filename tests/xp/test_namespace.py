@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from builder import Builder, BuildError, xp
+from builder import Builder, BuildError, nn, xp
 
 # All functions of the revision 2025.12.
 STANDARD = """abs acos acosh add all any arange argmax argmin argsort asarray asin asinh astype atan atan2 atanh
@@ -44,6 +44,16 @@ def test_a_builder_is_the_device(b):
     ]:
         with pytest.raises(BuildError, match=message):
             call()
+
+
+def test_a_module_gives_its_builder_to_new_tensors():
+    class Positions(nn.Module):
+        def forward(self, x):
+            return x + xp.arange(x.shape[0], dtype=x.dtype)
+
+    for size in (3, "T", None):
+        b = Builder()
+        assert b.run(Positions()(b.input("x", "float32", [size])), {"x": [1, 1, 1]}).tolist() == [1, 2, 3]
 
 
 def test_promotion_stays_within_a_kind(b):

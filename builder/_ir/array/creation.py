@@ -39,7 +39,7 @@ def _size(graph: Graph, size: Any) -> Any:
             return dim
     raise BuildError(
         f"{graph.origin()}: {size!r:.80} is not a size. Give an int of 0 or more, an entry of x.shape, the name of an "
-        "input's size or, for a size that has no name, x.length(axis)."
+        "input's size, or an integer scalar."
     )
 
 

@@ -37,7 +37,7 @@ def reshape(x: Value, sizes: Any) -> Value:
     if any(size is None for size in sizes):
         raise BuildError(
             f"{x._graph.origin()}: a size of None cannot be used in a reshape. "
-            'Use value.length(axis), or give the input\'s dim a name such as "N".'
+            "Give -1, an entry of x.shape, or x.length(axis)."
         )
     sizes = [int(size) if isinstance(size, Integral) else size for size in sizes]
     fixed = _fixed_request(x, sizes)
@@ -147,7 +147,7 @@ def expand(x: Value, sizes: Any) -> Value:
     if extra < 0 or shrinks or any(size is None for size in wanted):
         raise BuildError(
             f"{x._graph.origin()}: {x._type} cannot be broadcast to {list(sizes)}. Only axes of size 1 grow, and new "
-            "axes come first. Give a size that has no name as x.length(axis)."
+            "axes come first."
         )
     if not wanted:
         return x._graph.read(x)

@@ -18,7 +18,6 @@ from builder._ir.value.elementwise_methods import ElementwiseMethods
 from builder._ir.value.reduction_methods import ReductionMethods
 from builder._ir.value.shape_methods import ShapeMethods
 from builder._util.errors import BuildError
-from builder._util.origin import called_by_user
 from verify._exports import Array, DType, Type
 
 if TYPE_CHECKING:
@@ -134,17 +133,14 @@ class Value(ElementwiseMethods, ReductionMethods, ShapeMethods):
         return self._type.dtype
 
     @property
-    def shape(self) -> tuple[int | Dim | MaybeNone, ...]:
-        """The size of each axis: an int if it is fixed, a `Dim` if it is symbolic, and None if it has no name.
+    def shape(self) -> tuple[int | Dim | Any, ...]:
+        """The size of each axis: an int if it is fixed, and else a `Dim`, which equals its name or None.
 
         If even the rank is unknown, the whole shape is None.
         """
         if self._type.shape is None:
             return None  # type: ignore[return-value]  # too rare to make every caller test for it
-        sizes = tuple(None if isinstance(dim, Dim) and dim._size.anonymous else dim for dim in core.dims(self))
-        if any(size is None for size in sizes) and called_by_user():
-            self._graph.habits.note_unknown_size(".shape gave None for a size that has no name")
-        return sizes
+        return tuple(core.dims(self))
 
     @property
     def ndim(self) -> int:
