@@ -31,8 +31,12 @@ def loop_as_scan(identities: Identities, node: Node) -> Rewritten:
         results = _scan(body, rows, reverse)
     else:  # onnxruntime's Scan fails on zero rows
         results = branches.branch(node.x > 0, lambda: _scan(body, rows, reverse), lambda: _without_iterations(body))
-    flipped = [shapes.flip(y) if reverse and k not in body.carried_at else y for k, y in enumerate(results)]
-    return shaped_like_outputs(flipped, node)
+    outputs = list(results)
+    for k, y in enumerate(body.outputs):
+        if k not in body.carried_at:
+            stack = rows.get(identities.source(y), results[k])  # a row that is stacked again gives its tensor
+            outputs[k] = shapes.flip(stack) if reverse else stack
+    return shaped_like_outputs(outputs, node)
 
 
 def cancel_flips(identities: Identities, node: Node) -> Rewritten:
