@@ -12,6 +12,7 @@ from builder._ir.value import Value
 from builder._onnx.checker import full_check
 from builder._onnx.convert import write
 from builder._onnx.header import all_nodes
+from builder._onnx.portable.driver import portable
 from builder._onnx.writer import Store, embed
 from builder._passes.driver import run_pass
 from builder._passes.simplify import CommonSubexpressions, Identities, simplifications
@@ -58,9 +59,9 @@ def checked_model(
     fed = {value.name for value in declared}
     fixed = {name: array for name, array in frozen.items() if name not in fed}
     simplified = _simplify(graph, [*outputs.values(), *declared], fixed)
-    copies = {name: simplified[value] for name, value in outputs.items()}
-    inputs = [simplified[value] for value in declared]
-    model = write(simplified.graph, copies, opset, frozen, inputs, store, exporting=True).model
+    values = portable(simplified.outputs, opset, fixed)
+    copies, inputs = dict(zip(outputs, values, strict=False)), values[len(outputs) :]
+    model = write(values[0]._graph, copies, opset, frozen, inputs, store, exporting=True).model
     _restore_interface(model.graph, graph, outputs)
     if not (unranked := _unranked(model.graph)):
         _check(model)

@@ -11,7 +11,7 @@ from builder._ir.array import core
 from builder._ir.lock import reads_weights, writes_weights
 from builder._ir.outputs import read_named
 from builder._ir.value import Value
-from builder._models.export import checked_model, export
+from builder._models.export import export
 from builder._runtime.feeds import Feeds, check_arrays
 from builder._runtime.providers import check_providers, is_cpu, uses_webgpu
 from builder._runtime.session import Session
@@ -511,7 +511,7 @@ class Trainer:
 
     @reads_weights
     def step_model(self, opset: int | None = None) -> onnx.ModelProto:
-        """Exports the training step as a standard ONNX model, which any runtime can train with.
+        """Exports the training step as a standard ONNX model, in forms that other runtimes compute right too.
 
         Args:
             opset: The model's opset. By default, the builder's.
@@ -523,11 +523,7 @@ class Trainer:
         Raises:
             ConversionError: A node has no exact form at that opset.
         """
-        step = self._step
-        outputs = {"loss": step.loss} | {f"metric.{name}": step.metrics[name] for name in self._metrics}
-        outputs |= {f"next.{name}": value for name, value in step.after.items()}
-        frozen = {name: array for name, array in self._graph.weights.arrays.items() if name not in step.before}
-        return checked_model(step.graph, outputs, opset, frozen, list(step.before.values()))
+        return self._step.model(self._metrics, opset)
 
     def _evaluation(self, ema: bool = False) -> Inference:
         loss, *metrics = self._scalars.values.values()

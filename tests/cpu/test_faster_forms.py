@@ -5,10 +5,10 @@ That is data with exact zeros, ties, constant regions, fill values, masks, and v
 
 import numpy as np
 import pytest
-from helpers import op_types
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sessions import lowered_ops
 
 from builder import Builder, Trainer, nn, optim
 from builder._cpu import convolution
@@ -37,7 +37,7 @@ def step_gradients(b, loss, feeds):
     trainer = Trainer(loss, optim.SGD(1e-30, momentum=0.5), threads=1)
     value = trainer.step(feeds)
     state = trainer.state()
-    return value, {name: state[f"optim.{name}.momentum_buffer"] for name in b.params}, op_types(trainer.step_model())
+    return value, {name: state[f"optim.{name}.momentum_buffer"] for name in b.params}, lowered_ops(trainer)
 
 
 def assert_near(actual, expected, name):

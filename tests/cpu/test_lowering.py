@@ -6,6 +6,7 @@ from helpers import op_types, run_model, sample
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sessions import lowered_ops
 
 from builder import Builder, NonFiniteError, Trainer, nn, optim
 from builder._cpu import convolution
@@ -36,7 +37,7 @@ def check_step(b, y, feeds):
     scale = max(1, *(np.abs(gradient).max() for gradient in gradients))
     for name, gradient in zip(b.params, gradients, strict=True):
         assert_allclose(before[name] - b.get_weights()[name], gradient, atol=2e-5 * scale, err_msg=name)
-    return op_types(trainer.step_model())
+    return lowered_ops(trainer)
 
 
 @given(windows, st.integers(1, 14))
@@ -148,7 +149,7 @@ def test_an_image_is_turned_once_each_way(b):
     h = nn.Conv(4, 3, padding=1)(b.input("x", "float32", ["N", 1, 8, 8]))
     y = BETWEEN["residual"](b, h).max_pool([2, 2], strides=[2, 2])
     trainer = Trainer(y.mean([2, 3]).sum(), optim.SGD())
-    assert not {"Conv", "ConvTranspose", "MaxPool", "ScatterElements"} & set(op_types(trainer.step_model()))
+    assert not {"Conv", "ConvTranspose", "MaxPool", "ScatterElements"} & set(lowered_ops(trainer))
     assert {"Conv", "MaxPool"} <= set(op_types(trainer.export({"y": y})))
 
 
@@ -156,7 +157,7 @@ def test_the_first_of_equal_maxima_gets_the_cotangent(b):
     image = b.param("image", np.array([[[[0, 1, 5, 5], [1, 1, 5, 5]]]], np.float32))
     pooled = image.conv(b.param("one", np.ones((1, 1, 1, 1), np.float32))).max_pool([2, 2], strides=[2, 2])
     trainer = Trainer(pooled.sum(), optim.SGD(1))
-    assert "MaxPool" not in op_types(trainer.step_model())
+    assert "MaxPool" not in lowered_ops(trainer)
     trainer.step({})
     assert_array_equal(b.get_weights()["image"][0, 0], [[0, 0, 4, 5], [1, 1, 5, 5]])
 

@@ -6,6 +6,8 @@ from unittest import mock
 import onnx
 import onnxruntime
 
+from builder._ir.walk import Live
+
 
 @contextmanager
 def loaded_models():
@@ -27,3 +29,8 @@ def assert_profiles(trainer, feeds, models):
     assert [len(model.graph.node) for model in profiled] == [len(model.graph.node) for model in models]
     assert profiled == models
     return profile
+
+
+def lowered_ops(trainer):
+    """The ops of a trainer's private step, before it is tuned."""
+    return [node.op for node in Live([trainer._step.loss, *trainer._step.after.values()]).nodes]

@@ -4,8 +4,9 @@ import gc
 
 import numpy as np
 import pytest
-from helpers import op_types, run_model, sample
+from helpers import run_model, sample
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from sessions import lowered_ops
 from trainees import batch, classifier
 
 from builder import FeedError, NonFiniteError, Trainer, nn, optim
@@ -164,7 +165,7 @@ def test_large_transforms_are_computed_again_and_not_kept(b):
     trainer = Trainer((h * h).mean(), optim.SGD(0.1))
     check_against_step_model(trainer, [{"x": sample(2, 3, 24, 24, dtype="float32")}] * 2)
     tuned = [node.op for node in trainer._runner._buffers._session._nodes.values()]
-    assert tuned.count("MatMul") == op_types(trainer.step_model()).count("MatMul") + 2
+    assert tuned.count("MatMul") == lowered_ops(trainer).count("MatMul") + 2
 
 
 def test_a_weight_with_no_elements(b):

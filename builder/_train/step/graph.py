@@ -1,8 +1,9 @@
 """One training step as one graph: forward pass, backward pass and update."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import onnx
 
 from builder._autodiff.backward import backward
 from builder._cpu.lowering import lower
@@ -13,8 +14,10 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
 from builder._ir.weights import Average
+from builder._models.export import checked_model
 from builder._ops import traits
 from builder._train.step.log import log_slow_path
+from builder._train.step.portable import plain_forward, without_lowering
 from builder._train.step.rules import initial_state
 from builder._train.step.selection import Params, Selection, assignments, select_params, warn
 from builder._train.step.update import Update, UpdateConfig
@@ -83,6 +86,9 @@ class StepGraph:
         self.before = self.update.before | {old.name: copy[old] for old in stored}
         self.after = updated.after | self.assigned
         self._first_key: dict[str, Array] = {}
+        self._loss, self._lowered = loss, {value: copy[value] for value in needed}
+        # A rule that is registered again changes its nodes, so these are copied now.
+        self._plain = plain_forward(source, needed) if source.metadata.gradient_rules else None
 
         key = self.graph.random_key
         if key in Live([self.loss, *self.metrics.values(), *self.after.values()]).values:
@@ -94,6 +100,21 @@ class StepGraph:
     def initial(self) -> dict[str, Array]:
         """Returns the first values of the optimizer's arrays."""
         return self.update.initial(self._source.weights.arrays) | self._first_key
+
+    def portable(self, values: Sequence[Value]) -> list[Value]:
+        """Returns equals of some of the step's values, in a graph that has none of the forms for onnxruntime."""
+        plain = self._plain or plain_forward(self._source, list(self._lowered))
+        grads = {w: self.grads[x] for w, x in self._lowered.items() if w._kind == "param" and x in self.grads}
+        return without_lowering(values, plain, self._lowered, self._loss, grads)
+
+    def model(self, metrics: Iterable[str], opset: int | None) -> onnx.ModelProto:
+        """Exports the portable step, with the named metrics."""
+        outputs = {"loss": self.loss} | {f"metric.{name}": self.metrics[name] for name in metrics}
+        outputs |= {f"next.{name}": value for name, value in self.after.items()}
+        values = self.portable([*outputs.values(), *self.before.values()])
+        frozen = {name: array for name, array in self._source.weights.arrays.items() if name not in self.before}
+        named = dict(zip(outputs, values, strict=False))
+        return checked_model(values[0]._graph, named, opset, frozen, values[len(outputs) :])
 
 
 def _computes_own_gradient(node: Node) -> bool:
