@@ -57,6 +57,7 @@ class _Twins(CopyHooks):
     def __init__(self, twins: Mapping[Value, Value], plain: Copy) -> None:
         self._twins = twins
         self._named = {leaf.name: plain[leaf] for leaf in plain.live.leaves if leaf._array is None}
+        self._named[plain.graph.random_key.name] = plain.graph.random_key
 
     def leaf(self, value: Value) -> Value:
         if value in self._twins:
