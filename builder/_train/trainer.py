@@ -15,8 +15,8 @@ from builder._models.export import export
 from builder._runtime.feeds import Feeds, check_arrays
 from builder._runtime.providers import check_providers, is_cpu, uses_webgpu
 from builder._runtime.session import Session
+from builder._runtime.tensor_files import Path
 from builder._train.checkpoints import checkpoint as checkpoints
-from builder._train.checkpoints.tensor_files import Path
 from builder._train.data.batches import check_count
 from builder._train.data.rows import Rows, find_layout
 from builder._train.data.sources import Data, batches_of, is_table

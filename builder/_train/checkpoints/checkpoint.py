@@ -11,10 +11,10 @@ from attrs import asdict
 
 from builder._ir.weights import Weights
 from builder._runtime.aliases import check_weights
+from builder._runtime.byte_view import as_bytes
 from builder._runtime.feeds import listed
-from builder._train.byte_view import as_bytes
+from builder._runtime.tensor_files import Path, read_tensors, write_tensors
 from builder._train.checkpoints.roles import ADOPTED, Migration, adopt, adopted
-from builder._train.checkpoints.tensor_files import Path, read_tensors, write_tensors
 from builder._train.distributed.world import World
 from builder._train.history import Position
 from builder._train.state import State

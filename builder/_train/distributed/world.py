@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from builder._runtime.byte_view import as_bytes
 from builder._runtime.session import allowed_cores
-from builder._train.byte_view import as_bytes
 from builder._util import errors
 from builder._util.errors import BuildError, RunError
 from verify._exports import Array

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from builder._ir.literals import to_dtype
-from builder._train.byte_view import as_bytes
+from builder._runtime.byte_view import as_bytes
 from builder._util.atomic import replacing
 from builder._util.errors import CheckpointError
 from verify._exports import Array
