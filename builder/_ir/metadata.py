@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import onnx
 from attrs import Factory, define, frozen
@@ -63,6 +64,8 @@ class Metadata:
     provenance: Provenance = Factory(Provenance)
     modules: dict[str, str] = Factory(dict)  # by the layer of an imported node, the path of its module
     owners: dict[Value, str] = Factory(dict)  # the modules of imported weights, where their names do not tell
+    # By id, the arrays of constants that are trained weights, as a merge with an adapter makes them.
+    merged: WeakValueDictionary[int, Array] = Factory(WeakValueDictionary)
 
     def module_of(self, value: Value) -> str:
         """The dotted path of the module that made or holds `value`. It is empty at the top level, or if unknown."""

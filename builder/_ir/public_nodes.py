@@ -71,6 +71,7 @@ class Node:
 
 
 Replace = Callable[[Node], Sequence[Value] | Value | None]
+ReplaceCopy = Callable[[Inner, Inner], Sequence[Value] | Value | None]  # gets a node and its copy
 
 
 def nodes(graph: Graph, outputs: Mapping[str, Value] | Sequence[Value] | Value) -> list[Node]:
@@ -83,10 +84,17 @@ def rewrite(graph: Graph, outputs: Mapping[str, Value], replace: Replace) -> dic
 
     The assignments to the states that `outputs` read move to the copy, which is the model from then on.
     """
+    return rewrite_nodes(graph, outputs, lambda _, copy: replace(Node(copy)))
+
+
+def rewrite_nodes(
+    graph: Graph, outputs: Mapping[str, Value], replace: ReplaceCopy, move_assignments: bool = True
+) -> dict[str, Value]:
+    """`rewrite`, for a function that must know which node was copied."""
     outputs = read_named(graph, outputs, "outputs")
     state_of = graph.assignments.state_of
     read = {state_of[value] for value in Live(outputs.values()).values if value in state_of}
-    assigned = {state: value for state, value in graph.root.assigned.items() if state in read}
+    assigned = {state: value for state, value in graph.root.assigned.items() if move_assignments and state in read}
     with graph.journal:
         copy = Copy(graph, [*outputs.values(), *assigned.values()], [_UserRewrite(replace)])
         copy.run(graph.root)
@@ -98,7 +106,7 @@ def rewrite(graph: Graph, outputs: Mapping[str, Value], replace: Replace) -> dic
 class _UserRewrite(CopyHooks):
     """Offers each copied node to the user's function, and checks the replacement."""
 
-    def __init__(self, replace: Replace) -> None:
+    def __init__(self, replace: ReplaceCopy) -> None:
         self._replace = replace
 
     def after_node(self, node: Inner, outputs: Sequence[Value], copies: Sequence[Value]) -> Sequence[Value]:
@@ -112,7 +120,7 @@ class _UserRewrite(CopyHooks):
             graph.journal.put(standing, copies[0], standing[outputs[0]])
         self.copy.keep_states(zip(outputs, copies, strict=True))
         with graph.deriving(None):
-            given = self._replace(Node(made))
+            given = self._replace(node, made)
             if given is None:
                 return copies
             results = list(given) if isinstance(given, list | tuple) else [given]

@@ -13,7 +13,7 @@ from builder._onnx.checker import full_check
 from builder._onnx.convert import write
 from builder._onnx.header import all_nodes
 from builder._onnx.portable.driver import portable
-from builder._onnx.writer import Store, embed
+from builder._onnx.writer import ROLES, Store, embed
 from builder._passes.driver import run_pass
 from builder._passes.simplify import CommonSubexpressions, Identities, simplifications
 from builder._runtime.folding import folding
@@ -61,7 +61,11 @@ def checked_model(
     simplified = _simplify(graph, [*outputs.values(), *declared], fixed)
     values = portable(simplified.outputs, opset, fixed)
     copies, inputs = dict(zip(outputs, values, strict=False)), values[len(outputs) :]
-    model = write(values[0]._graph, copies, opset, frozen, inputs, store, exporting=True).model
+    written = write(values[0]._graph, copies, opset, frozen, inputs, store, exporting=True)
+    model = written.model
+    for tensor in model.graph.initializer if graph.metadata.merged else ():
+        if id(written.stored[tensor.name]._array) in graph.metadata.merged:
+            tensor.doc_string = ROLES["param"]
     _restore_interface(model.graph, graph, outputs)
     if not (unranked := _unranked(model.graph)):
         _check(model)

@@ -17,6 +17,8 @@ _PACKAGES = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(verify._
 _OURS = (*(folder + os.sep for folder in _PACKAGES), contextlib.__file__)
 # What onnxruntime's optimizer adds to the name of a node.
 _FUSION = re.compile(r"^fused |(/+\w+Fusion)+/*$")
+# What its quantizers add to the name of a weight or a node.
+_QUANTIZED = re.compile(r"_(quantized|quant|Q\d|DQ_Q\d|Bnb4)$")
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -52,6 +54,11 @@ def layer_of(proto: onnx.NodeProto) -> str:
             return str(["", "", *re.findall("'([^']*)'", as_text(entry.value))][-2])
     name = _FUSION.sub("", as_text(proto.name))  # such as /encoder/fc/Gemm or encoder.fc.Gemm_0
     return name.rpartition("/" if "/" in name else ".")[0].strip("/")
+
+
+def before_quantization(name: str) -> str:
+    """The name that a weight or a node had in the float model."""
+    return _QUANTIZED.sub("", name)
 
 
 def dotted(layer: str) -> str:

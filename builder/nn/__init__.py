@@ -28,6 +28,7 @@ from builder.nn._containers import ModuleDict, ModuleList, Sequential
 from builder.nn._conv_transpose import ConvTranspose
 from builder.nn._dense import Conv, Embedding, Linear
 from builder.nn._hints import missing_name
+from builder.nn._lora.lora import LoRA
 from builder.nn._module import Module
 from builder.nn._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from builder.nn._pooling import AdaptiveAvgPool, AdaptiveMaxPool, AvgPool, MaxPool
@@ -58,6 +59,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LoRA",
     "LogSoftmax",
     "MaxPool",
     "Mish",
