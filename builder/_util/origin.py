@@ -18,7 +18,7 @@ _OURS = (*(folder + os.sep for folder in _PACKAGES), contextlib.__file__)
 # What onnxruntime's optimizer adds to the name of a node.
 _FUSION = re.compile(r"^fused |(/+\w+Fusion)+/*$")
 # What its quantizers add to the name of a weight or a node.
-_QUANTIZED = re.compile(r"_(quantized|quant|Q\d|DQ_Q\d|Bnb4)$")
+_QUANTIZED = re.compile(r"(_Transposed)?_(quantized|quant|Q\d|DQ_Q\d|Bnb4)$")
 
 Phase = Literal["forward", "backward", "update"]
 

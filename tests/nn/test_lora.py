@@ -343,7 +343,7 @@ def test_the_folder_has_pefts_layout(saved):
         for letter, shape in (("A", (RANK, 8)), ("B", (8, RANK)))
     }
     assert json.loads((saved[0] / "adapter_config.json").read_text()) == {
-        **{"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, "lora_dropout": 0},
+        **{"peft_type": "LORA", "peft_version": "0.22.0", "r": RANK, "lora_alpha": ALPHA, "lora_dropout": 0},
         "target_modules": ["layers.0.q_proj", "layers.1.q_proj"],
     }
 
@@ -358,6 +358,20 @@ def test_a_file_gives_its_own_results_whatever_the_alpha(saved, tmp_path):
     assert_close(loaded(tmp_path / "one.safetensors", "q_proj", RANK, 16), expected)
     edit_config(folder, use_rslora=True, lora_alpha=99, alpha_pattern={"q_proj": ALPHA / RANK**0.5})
     assert_close(loaded(folder), expected)
+
+
+def test_attention_is_saved_as_peft_wraps_it_and_an_old_file_counts_its_output_twice(tmp_path):
+    b = Builder()
+    y, _ = nn.MultiheadAttention(2, batch_first=True, name="attn")(b.input("x", "float32", ["N", "T", 4]))
+    lora = nn.LoRA(y, "attn", RANK)
+    randomize(b, lora)
+    lora.save(tmp_path)
+    arrays = load_file(tmp_path / "adapter_model.safetensors")
+    edit_config(tmp_path, peft_version="0.9.1")
+    lora.load(tmp_path)
+    for ours, theirs, factor in (("attn", "attn", 1), ("attn.out_proj", "attn.base_layer.out_proj", 2)):
+        expected = factor * arrays[f"base_model.model.{theirs}.lora_B.weight"]
+        assert np.array_equal(b.get_weights()[f"{ours}.lora_B.weight"], expected)
 
 
 def test_a_file_of_a_model_that_wraps_this_one(saved):

@@ -10,9 +10,9 @@ from builder._ir.node import Node
 from builder._ir.walk import Live
 from builder._models.importing.record import BATCH_NORMS, MAX_MERGED, SCOPES, Record
 from builder._onnx.header import all_nodes
-from builder._util.origin import dotted, layer_of
+from builder._util.origin import before_quantization, dotted, layer_of
 
-_QUANTIZED_NAME = re.compile(r"(_Transposed)?(_quantized|_Q\d|_DQ_Q\d|_Bnb4)$")
+_SETTING = re.compile(r"_(scales?|zero_points?)$")  # of a quantized weight
 _REPEAT = re.compile(r"(.+)_\d+")
 # The names that exporters make up for the tensors that they compute, such as "onnx::MatMul_7", "val_3" and, from
 # onnxruntime's model builder, "model.layers.0.attn.q_proj.MatMul.weight".
@@ -35,12 +35,15 @@ def module_paths(graph: onnx.GraphProto) -> dict[str, str]:
             reads[layer].update(name for name in node.input if name in stored)
     owners = {name.rpartition(".")[0] for name in stored}
 
+    def weights_of(layer: str) -> set[str]:
+        return {before_quantization(stored[name]) for name in reads[layer] if not _SETTING.search(name)}
+
     def first_call(layer: str) -> str:
         """PyTorch's old exporter calls the second call of `fc` "fc_1", which may also be a module of its own."""
         repeat = _REPEAT.fullmatch(layer)
         if not repeat or repeat[1] not in reads or dotted(layer) in owners:
             return layer
-        return repeat[1] if {*map(stored.get, reads[layer])} == {*map(stored.get, reads[repeat[1]])} else layer
+        return repeat[1] if weights_of(layer) == weights_of(repeat[1]) else layer
 
     calls = {layer: first_call(layer) for layer in reads}
     known = _paths_from_weights({layer: names for layer, names in reads.items() if calls[layer] == layer})
@@ -89,7 +92,7 @@ def _place_products(nodes: list[Node], record: Record) -> None:
         is_fused = call and call.op in BATCH_NORMS and node.op != "BatchNormalization"
         for weight in node.operands[1:] if node.source and (is_fused or not (call or node.origin.layer)) else ():
             stored = weight._node.x if weight._node and weight._node.op == "DequantizeLinear" else weight
-            name = _QUANTIZED_NAME.sub("", stored.name)
+            name = before_quantization(stored.name)
             found = [source for source in record.folds.get(name, [name]) if source in parameters]
             may_be_merged = readers[weight.name] > 1 and stored._array is not None and stored._array.size <= MAX_MERGED
             if node.source and len(found) == 1 and not may_be_merged:

@@ -18,6 +18,7 @@ from verify._exports import Array
 Factors = dict[str, tuple[Array, Array]]  # A and B, by the adapter's name
 
 _TENSORS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_VERSION = "0.22.0"  # earlier ones apply the adapter of a MultiheadAttention's out_proj twice
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(\.default)?\.weight")
 # Settings with which peft computes something else from the same tensors, or changes the base model.
@@ -48,7 +49,7 @@ def write(path: str | os.PathLike[str], factors: Factors, settings: Mapping[str,
     """Writes a folder, or for a path that ends in .safetensors one file, which holds the config too."""
     tensors, config_path = _paths(Path(path))
     modules = [name for name in factors if _wrapped(name, factors) == name]
-    text = json.dumps({"peft_type": "LORA", **settings, "target_modules": modules}, indent=2)
+    text = json.dumps({"peft_type": "LORA", "peft_version": _VERSION, **settings, "target_modules": modules}, indent=2)
     arrays = {
         f"{_PREFIX}{_wrapped(name, factors)}.lora_{letter}.weight": array
         for name, pair in factors.items()
@@ -89,12 +90,22 @@ def read(path: str | os.PathLike[str]) -> AdapterFile:
                 f"{str(tensors)!r} has the tensor {key!r}, which is no factor of a product's adapter. In peft, save "
                 "plain LoRA with save_embedding_layers=False. Load a trainer's checkpoint with trainer.load."
             )
+        if (
+            ".base_layer.out_proj.lora_B." in key
+            and config
+            and _version(config.get("peft_version")) < _version(_VERSION)
+        ):
+            array = array * 2
         halves.setdefault(match["module"].replace(".base_layer.", "."), {})[match["factor"]] = array
     if not halves:
         raise CheckpointError(f"{str(tensors)!r} holds no adapters. Give a file that LoRA.save or peft wrote.")
     if lone := [name for name, pair in halves.items() if len(pair) < 2]:
         raise CheckpointError(f"{str(tensors)!r} has only one of the two factors of {lone[0]!r}. Use a whole copy.")
     return AdapterFile(str(tensors), {name: (pair["A"], pair["B"]) for name, pair in halves.items()}, config)
+
+
+def _version(text: object) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", str(text))[:3]]
 
 
 def _config(path: Path, text: str | bytes) -> dict[str, Any]:
