@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from builder._api.conditional import Conditional, open_conditional
 from builder._api.creation import CreationMethods
+from builder._api.decoding import Decoding
 from builder._api.derivatives import Derivatives
 from builder._api.inline import Inlining
 from builder._api.loop import Loop, open_loop, open_scan
@@ -45,7 +46,7 @@ from builder._util.journal import check_name
 from verify._exports import Array, ModelOrPath, Type, dtype_name, is_float, shapes_differ
 
 
-class Builder(CreationMethods, Derivatives, Inlining, VmapMethods):
+class Builder(CreationMethods, Decoding, Derivatives, Inlining, VmapMethods):
     """An ONNX graph under construction, with its weights and state.
 
     Every node is verified at the call that makes it, and a call that fails changes nothing. `b.op` has every

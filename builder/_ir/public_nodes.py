@@ -88,15 +88,22 @@ def rewrite(graph: Graph, outputs: Mapping[str, Value], replace: Replace) -> dic
 
 
 def rewrite_nodes(
-    graph: Graph, outputs: Mapping[str, Value], replace: ReplaceCopy, move_assignments: bool = True
+    graph: Graph,
+    outputs: Mapping[str, Value],
+    replace: ReplaceCopy,
+    *,
+    inputs: Mapping[Value, Value] | None = None,
+    move_assignments: bool = True,
 ) -> dict[str, Value]:
-    """`rewrite`, for a function that must know which node was copied."""
+    """`rewrite`, for a function that must know which node was copied. `inputs` has replacements for inputs."""
     outputs = read_named(graph, outputs, "outputs")
     state_of = graph.assignments.state_of
     read = {state_of[value] for value in Live(outputs.values()).values if value in state_of}
     assigned = {state: value for state, value in graph.root.assigned.items() if move_assignments and state in read}
     with graph.journal:
         copy = Copy(graph, [*outputs.values(), *assigned.values()], [_UserRewrite(replace)])
+        for old, new in (inputs or {}).items():
+            copy[old] = new
         copy.run(graph.root)
         for state, value in assigned.items():
             branches.set_state(graph, state, copy[value])
