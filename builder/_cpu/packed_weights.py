@@ -31,14 +31,14 @@ class DequantizeJustInTime(CopyHooks):
         data = [x for x in node.operands if x not in self._steps and x._kind not in ("constant", "param", "stored")]
         if not data:
             if len(steps) < _MAX_NODES and node.schema.deterministic:
-                expands = (steps or any(map(_is_quantized, node.operands))) and node.op not in ("Shape", "Size")
+                expands = (steps or any(map(is_quantized, node.operands))) and node.op not in ("Shape", "Size")
                 self._steps |= dict.fromkeys(node.outputs, steps | {node} if expands else frozenset())
             return None
         awaited = [x for x in data if x.shape and x.dtype.kind in "fiu" and not x._type.containers]
         if not (steps and awaited):
             return None
         copy, ordered = self.copy, sorted(steps, key=attrgetter("serial"))
-        zero = _zero_after(copy[max(awaited, key=attrgetter("_serial"))])
+        zero = zero_after(copy[max(awaited, key=attrgetter("_serial"))])
         touched = {x: copy[x] for step in ordered for x in (*step.operands, *step.outputs)}
         for step in ordered:
             if (index := _input_to_delay(step)) is not None:
@@ -51,7 +51,7 @@ class DequantizeJustInTime(CopyHooks):
         return results
 
 
-def _is_quantized(x: Value) -> bool:
+def is_quantized(x: Value) -> bool:
     if x._array is None or x._array.size < _LARGE:
         return False
     return (x.dtype.itemsize == 1 and x.dtype.kind != "b") or x.dtype.name in ("int16", "uint16")
@@ -59,13 +59,13 @@ def _is_quantized(x: Value) -> bool:
 
 def _input_to_delay(step: Node) -> int | None:
     """For a node that reads a quantized weight: its scale if it has one, and else the weight, if Slice takes that."""
-    index = next((index for index, x in enumerate(step.operands) if _is_quantized(x)), None)
+    index = next((index for index, x in enumerate(step.operands) if is_quantized(x)), None)
     if index is not None and step.op.endswith("DequantizeLinear"):
         return 1
     return index if index is not None and step.operands[index].dtype.kind in "iu" else None
 
 
-def _zero_after(x: Value) -> Value:
+def zero_after(x: Value) -> Value:
     """A zero that cannot be computed before `x`: the sum of none of its elements."""
     return op("ReduceSum", op("Slice", x, [0], [0], [0]).astype("float32"), keepdims=0)
 

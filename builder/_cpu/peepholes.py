@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
@@ -10,6 +12,8 @@ from builder._ops.versions import Rewritten, emit_at
 from builder._passes.driver import shaped_like_outputs
 from builder._passes.simplify import Identities
 from verify._exports import product
+
+_MANY_LOGITS = 2**18
 
 
 def peephole(identities: Identities, node: Node) -> Rewritten:
@@ -53,6 +57,37 @@ def _sink_expand(identities: Identities, node: Node) -> Rewritten:
     return [result if core.same_shape(result, node.y) else op("Expand", result, expand.operands[1])]
 
 
+def _scatter_labels_last(identities: Identities, node: Node) -> Rewritten:
+    """Rewrites `g - softmax * g.sum()`, where `g` is zero but at the labels, as the gradient of a cross-entropy is.
+
+    With a large vocabulary, two tensors of the logits' size then exist at a time, and not four.
+    """
+    scatter, scaled = identities.producer(node.x, "ScatterElements"), identities.producer(node.operands[1], "Mul")
+    if not (scatter and scaled) or core.usual_count(node.y) < _MANY_LOGITS:
+        return None
+    exp, total = identities.producer(scaled.x, "Exp"), identities.producer(scaled.operands[1], "ReduceSum")
+    zeros, (_, labels, g) = identities.producer(scatter.x, "ConstantOfShape"), scatter.operands
+    if not (exp and total and zeros and total.attr("keepdims")) or identities.source(total.x) is not scatter.y:
+        return None
+    shape, axes = scatter.y._type.shape, total.input(1)
+    if not shape or axes is None or np.any(zeros.attrs.get("value", 0)) or not core.same_shape(exp.y, scatter.y):
+        return None
+    axis = scatter.attr("axis") % len(shape)
+    if axes._type.numbers not in ((axis,), (axis - len(shape),)) or scatter.attr("reduction") not in (None, "none"):
+        return None
+    if g._type.shape != (*shape[:axis], 1, *shape[axis + 1 :]):
+        return None
+    others = exp.y * -g
+    picked = core.on_failure(op("GatherElements", exp.x, labels, axis=scatter.attr("axis")), scatter.failure_message)
+    return [
+        core.on_failure(op("ScatterElements", others, labels, g - picked.exp() * g, axis=axis), scatter.failure_message)
+    ]
+
+
+def _subtraction(identities: Identities, node: Node) -> Rewritten:
+    return _scatter_labels_last(identities, node) or _sink_expand(identities, node)
+
+
 def _merge_reshapes(identities: Identities, node: Node) -> Rewritten:
     """Gives a Reshape a constant shape and skips an earlier reshape, if at most one size is symbolic."""
     sizes = [size if isinstance(size, int) else -1 for size in node.y._type.shape or ()]
@@ -83,8 +118,9 @@ def _cannot_fail(reshape: Node) -> bool:
 
 
 _PEEPHOLES: dict[str, Callable[[Identities, Node], Rewritten]] = {
-    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Neg"], _sink_expand),
+    **dict.fromkeys(["Add", "Mul", "Div", "Neg"], _sink_expand),
     "Reshape": _merge_reshapes,
     "Split": _split_before_gather,
+    "Sub": _subtraction,
     "Transpose": _transpose_product,
 }

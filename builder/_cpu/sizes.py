@@ -24,16 +24,23 @@ class ShapesFromInputs(CopyHooks):
         symbols = [s for size in sizes if isinstance(size, Symbolic) for names, _ in size.terms for s in names]
         if None in sizes or not symbols or any(named(symbol) not in self._sources for symbol in symbols):
             return None
+        if any((x := self._sources[named(symbol)][0])._node and x._serial > node.serial for symbol in symbols):
+            return None
         return [shaped_like(op("Concat", *map(self._computed, sizes), axis=0), node.y)]
 
     @cached_property
     def _sources(self) -> dict[Size, tuple[Value, int]]:
         """Each size, to the first input and axis that has it."""
         sources: dict[Size, tuple[Value, int]] = {}
-        for leaf in self.copy.live.leaves:
-            if leaf._kind == "input" and not leaf._type.containers:
-                for axis, size in enumerate(leaf._type.shape or ()):
-                    sources.setdefault(size, (self.copy[leaf], axis))
+        live = self.copy.live
+        # An empty tensor that has taken the place of an input, as for a decoder's past, costs nothing to keep either.
+        empty = [node.y for node in live.nodes if node.op == "Identity" and 0 in (node.x._type.shape or ())]
+        for x in [
+            *(leaf for leaf in live.leaves if leaf._kind == "input"),
+            *(x for x in empty if not x._frame.parents),
+        ]:
+            for axis, size in enumerate(() if x._type.containers else x._type.shape or ()):
+                sources.setdefault(size, (x, axis))
         return sources
 
     def _computed(self, size: Size) -> Value:
@@ -48,4 +55,4 @@ class ShapesFromInputs(CopyHooks):
 
     def _length(self, symbol: str) -> Value:
         fed, axis = self._sources[named(symbol)]
-        return op("Gather", op("Shape", fed), [axis])
+        return op("Gather", op("Shape", self.copy[fed]), [axis])

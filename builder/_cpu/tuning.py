@@ -8,6 +8,7 @@ from builder._cpu.masks import MasksAsProducts
 from builder._cpu.nchw.blocked import blocked_convolution
 from builder._cpu.packed_weights import DequantizeJustInTime
 from builder._cpu.peepholes import peephole
+from builder._cpu.recomputation import RecomputeActivations
 from builder._cpu.rematerialization import Rematerialize
 from builder._cpu.scans import cancel_flips, loop_as_scan
 from builder._cpu.sizes import ShapesFromInputs
@@ -32,6 +33,7 @@ def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value], for_cpu
         masks,
         embeddings,
         DequantizeJustInTime(),
+        RecomputeActivations(cotangents),
         Rematerialize(subexpressions),
         partial(peephole, identities),
         partial(loop_as_scan, identities),

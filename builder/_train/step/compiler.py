@@ -13,6 +13,7 @@ from builder._runtime.session import Session
 from builder._train.step.graph import StepGraph
 from builder._train.step.log import log_slow_path
 from builder._util.errors import ConversionError
+from builder._util.heap import trim_heap
 
 Load = Callable[..., Session]  # opens a session for a graph and its outputs, with the trainer's options
 
@@ -43,6 +44,7 @@ def compile_step(step: StepGraph, outputs: Sequence[Value], load: Load, level: L
         copy, library = fuse(copy.graph, copy.outputs) if step.native else (copy, None)
         try:
             session = load(copy.graph, copy.outputs, tuned=True, library=library)
+            trim_heap()
             return CompiledStep(session, outputs, level, assumes_finite_gradients)
         except ConversionError as error:
             untuned = compile_step(step, outputs, load, "untuned")
