@@ -53,11 +53,7 @@ def _pool_nchw(x: Value, kernel: Sequence[int], is_max: bool) -> Value:
     x = shapes.crop(x, range(2, x.ndim), [0] * len(kernel), list(map(operator.mul, counts, kernel)))
     # The last axis goes first, so that the first of equal maxima wins.
     for axis in reversed(range(len(kernel))):
-        run = math.prod(counts[axis + 1 :])
-        if kernel[axis] > 1:
-            last = axis == len(kernel) - 1
-            parts = phases(x, kernel[axis]) if last else x.reshape(-1, kernel[axis], run).split(1, 1)
-            x = reduce(_larger, parts) if is_max else reduce(operator.add, parts)
+        x = reduce(_larger if is_max else operator.add, phases(x, kernel[axis], math.prod(counts[axis + 1 :])))
     x = x.reshape(batch, channels, *counts)
     return x if is_max else x / math.prod(kernel)
 

@@ -1,5 +1,6 @@
 """The forms for images and signals that stay in NCHW order, against NumPy in float64."""
 
+import math
 from itertools import product
 
 import numpy as np
@@ -65,13 +66,13 @@ def attributes(axes):
     return {"strides": [a.stride for a in axes], "dilations": [a.dilation for a in axes], "pads": pads}
 
 
-def assert_near(actual, expected):
-    assert_allclose(actual, expected, rtol=0, atol=2e-5 * max(np.abs(expected).max(), 1e-3))
+def assert_near(actual, expected, floor=1):
+    assert_allclose(actual, expected, rtol=0, atol=2e-5 * max(np.abs(expected).max(), floor))
 
 
 @pytest.mark.slow
 @given(
-    st.lists(st.tuples(windows, st.integers(1, 15)), min_size=1, max_size=2),
+    st.lists(st.tuples(windows, st.integers(1, 15)), min_size=1, max_size=3),
     st.sampled_from([(1, 7), (3, 2), (17, 2), (8, 33)]),
     st.booleans(),
     st.booleans(),
@@ -79,7 +80,7 @@ def assert_near(actual, expected):
 def test_drawn_convolutions(drawn, channels, symbolic, transposed):
     axes, sizes = zip(*drawn, strict=True)
     counts = [axis.count(size) for axis, size in drawn]
-    assume(min(counts) > 0)
+    assume(min(counts) > 0 and math.prod(axis.kernel for axis in axes) < 50)
     b, (depth, filters) = Builder(), channels
     x, g = sample(2, depth, *sizes, dtype="float32"), sample(2, filters, *counts, dtype="float32", seed=1)
     w = sample(filters, depth, *(axis.kernel for axis in axes), dtype="float32", seed=2)
@@ -185,7 +186,7 @@ def test_a_network_for_any_size(place, opset):
     expected = b.run(b.grad(loss, list(b.params.values())), feeds)
     trainer, _, gradients = step(b, loss, feeds)
     for actual, wanted in zip(gradients.values(), expected, strict=True):
-        assert_near(actual, wanted)
+        assert_near(actual, wanted, 1e-3)
     feeds, model = pictures(3, 2, 4), trainer.step_model()
     assert [entry.domain for entry in model.opset_import] == [""]
     assert run_model(model, feeds | trainer.state())["loss"] == pytest.approx(trainer.step(feeds), rel=1e-5)

@@ -4,22 +4,25 @@ For 3 x 3 taps, three copies of the input, a column apart, are multiplied with t
 gives all nine taps in one product, which is three times as high and wide as that of one tap.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 from attrs import evolve
 
 from builder._autodiff.custom import custom_gradient
-from builder._ir.array import core, shapes
+from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.dim import size_of
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.families import conv
-from verify._exports import FLOAT32, Array, Window
+from verify._exports import FLOAT32, Window
 
-_MAX_COPIES = 4  # one product's shifted copies are at most this many times the size of the input and the cotangent
+_MAX_ROWS = 7  # shifted copies of the cotangent
+_MAX_COPIES = 2  # the input's copies in one product take about this many times the input's and the cotangent's memory
 
 
 def with_shifted_gradient(node: Node) -> Value | None:
@@ -29,7 +32,7 @@ def with_shifted_gradient(node: Node) -> Value | None:
     if x.dtype != FLOAT32 or x._graph.opset < 11 or node.attr("group") != 1 or not core.fixed_shape(w):
         return None
     image, result = (node.y, x) if is_transposed else (x, node.y)
-    if w.ndim > 4 or not w.size or image.shape is None or result.shape is None:
+    if not w.size or image.shape is None or result.shape is None:
         return None
     windows = _explicit_windows(node, image)
     if windows is None or not _has_small_products(result, w):
@@ -43,9 +46,11 @@ def with_shifted_gradient(node: Node) -> Value | None:
     return custom_gradient(x._graph, node.y, node.operands, rule)
 
 
-def phases(x: Value, count: int) -> Sequence[Value]:
-    """Splits the elements of `x` into flat rows, by their position modulo `count`. It is faster than strided Slices."""
-    return x.reshape(-1, count).T.split(1, 0) if count > 1 else [x]
+def phases(x: Value, count: int, run: Any) -> Sequence[Value]:
+    """Deals the elements of `x` out to `count` parts, in runs of length `run`. That is faster than strided Slices."""
+    if count == 1:
+        return [x]
+    return x.reshape(-1, count).T.split(1, 0) if size_of(run) == 1 else x.reshape(-1, count, run).split(1, 1)
 
 
 def _explicit_windows(node: Node, image: Value) -> list[Window] | None:
@@ -68,68 +73,79 @@ def _has_small_products(result: Value, w: Value) -> bool:
 
 
 def _kernel_gradient(x: Value, g: Value, shape: Sequence[Any], windows: Sequence[Window]) -> Value:
-    filters, channels = shape[:2]
-    if len(windows) == 1:
-        x, g, windows = x.unsqueeze(2), g.unsqueeze(2), [Window(1, 1, 1, 0, 0, "NOTSET", False), *windows]
-    down, across = windows
-    (*_, height, width), (*_, rows, columns) = core.dims(x), core.dims(g)
-    margin = (across.extent - 1) // across.stride
-    x_pads, g_pads = (across.begin, (margin + columns) * across.stride - across.begin - width), (margin, 0)
-    taps, last = np.arange(down.kernel) * down.dilation, down.extent - 1
-    shifts_input = down.stride > 1 or (across.kernel + 1) * channels <= 2 * filters
-    if shifts_input:
-        x, g = _rows(_padded(x, (down.begin, down.end), x_pads), taps, down.stride, rows), _padded(g, (0, 0), g_pads)
-        channels *= down.kernel
-    else:
-        g = _rows(_padded(g, (last - down.begin, last - down.end), g_pads), last - taps, 1, height)
-        x, rows, filters = _padded(x, (0, 0), x_pads), height, filters * down.kernel
-    batch, area = core.dims(g)[0], rows * (margin + columns)
-    products = _column_products(x, g.reshape(batch, filters, area), channels, across)
-    if shifts_input:
-        return products.transpose(2, 1, 0).reshape(shape)
-    return products.reshape(across.kernel, channels, shape[0], down.kernel).transpose(2, 1, 3, 0).reshape(shape)
+    """Flattens each channel, so that a shift along any axis is a number of zeros before it.
 
-
-def _padded(image: Value, *pads: tuple[Any, Any]) -> Value:
-    return image if pads == ((0, 0), (0, 0)) else image.pad(pads, axes=[2, 3])
-
-
-def _rows(image: Value, firsts: Array, step: int, count: Any) -> Value:
-    """For each channel and each of the `firsts`, the `count` rows from there on, `step` apart."""
-    if len(firsts) == step == 1:
-        return image
-    return op("Gather", image, core.arange(image._graph, count) * step + firsts[:, None], axis=2)
-
-
-def _column_products(x: Value, g: Value, channels: int, window: Window) -> Value:
-    """Returns [tap, channel, filter]. Each row of `g` starts with a margin of zeros, as wide as the largest shift.
-
-    One Concat makes all the copies: a zero between two of them shifts the later one. What that pushes over the end of a
-    row meets the margin of the next, and the end of the last copy makes a spare channel.
+    Each axis but the first gets a margin of zeros. A tap that reads past either end of a row finds them.
     """
-    batch, filters, area = core.dims(g)
-    if window.kernel == window.stride == 1:
-        return _product(x.reshape(batch, channels, area), g).unsqueeze(0)
-    parts = [part.reshape(batch, channels * area) for part in phases(x, window.stride)]
-    places = [divmod(tap * window.dilation, window.stride) for tap in reversed(range(window.kernel))]
-    margin, most = places[0][0], _MAX_COPIES * (channels + filters) // channels
-    products = []
-    for first in range(0, len(places), most):
-        chunk, pieces, shift = places[first : first + most], [], 0
-        for column, phase in chunk:
-            pieces += [*_zeros(g, margin - column - shift), parts[phase]]
-            shift = margin - column
-        pieces += _zeros(g, area - shift) if shift else []
-        length = len(chunk) * channels
-        copies = op("Concat", *pieces, axis=1).reshape(batch, length + bool(shift), area)
-        products.append(shapes.crop(_product(copies, g), [0], [0], [length]))
-    return shapes.flip(op("Concat", *products, axis=0).reshape(window.kernel, channels, filters))
+    filters, channels, *kernel = shape
+    lengths = [(size + w.stride - 1) // w.stride for w, size in zip(windows, core.dims(x)[2:], strict=True)]
+    pitches = [n + math.ceil(max(w.begin, w.end) / w.stride) for w, n in zip(windows, lengths, strict=True)]
+    parts, g = _flat_phases(x, [lengths[0], *pitches[1:]], windows), _flat(_extended(g, pitches[1:]))
+
+    # For each axis and tap: how far it reads ahead in the flat channel, and from which phase.
+    steps = [math.prod(pitches[axis + 1 :]) for axis in range(len(windows))]
+    first, *others = [
+        [(place // w.stride * step, place % w.stride) for place in range(-w.begin, w.extent - w.begin, w.dilation)]
+        for w, step in zip(windows, steps, strict=True)
+    ]
+    shifts_g = windows[0].stride == 1 and kernel[0] <= _MAX_ROWS and filters < math.prod(kernel[1:]) * channels
+    g_taps, x_axes = (first, others) if shifts_g else ([(0, 0)], [first, *others])
+    start = sum(taps[-1][0] for taps in x_axes) - g_taps[0][0]
+    length = start + math.prod(pitches) - sum(taps[0][0] for taps in others)
+    x_copies = [
+        (parts[tuple(phase for _, phase in [(0, 0)] * shifts_g + list(tap))], start - sum(ahead for ahead, _ in tap))
+        for tap in itertools.product(*x_axes)
+    ]
+
+    g = _stacked([(g, start + ahead) for ahead, _ in g_taps], length)
+    count = math.ceil(len(x_copies) / max(_MAX_COPIES * (channels + filters) // channels, 3))
+    ends = [len(x_copies) * k // count for k in range(count + 1)]
+    products = [
+        (_stacked(x_copies[begin:end], length) @ g.swapaxes(1, 2)).sum(0).reshape(channels, end - begin, -1)
+        for begin, end in itertools.pairwise(ends)
+    ]
+    taps = op("Concat", *products, axis=1) if count > 1 else products[0]
+    return taps.reshape(channels, len(x_copies), filters, len(g_taps)).transpose(2, 0, 3, 1).reshape(shape)
 
 
-def _zeros(like: Value, count: Any) -> list[Value]:
-    is_empty = isinstance(count, int) and count == 0
-    return [] if is_empty else [core.full(like._graph, [core.dims(like)[0], count], 0, FLOAT32)]
+def _flat_phases(x: Value, lengths: core.Dims, windows: Sequence[Window]) -> dict[tuple[int, ...], Value]:
+    """Splits `x` by its positions modulo the strides, into parts of the `lengths`."""
+    batch, channels = core.dims(x)[:2]
+    parts = {tuple[int, ...](): _extended(x, [n * window.stride for n, window in zip(lengths, windows, strict=True)])}
+    for axis in reversed(range(len(windows))):
+        split = partial(phases, count=windows[axis].stride, run=math.prod(lengths[axis + 1 :]))
+        parts = {(phase, *key): each for key, part in parts.items() for phase, each in enumerate(split(part))}
+    return {key: part.reshape(batch, channels, math.prod(lengths)) for key, part in parts.items()}
 
 
-def _product(x: Value, g: Value) -> Value:
-    return (x @ g.swapaxes(1, 2)).sum(0)
+def _flat(x: Value) -> Value:
+    batch, channels, *sizes = core.dims(x)
+    return x.reshape(batch, channels, math.prod(sizes))
+
+
+def _extended(x: Value, sizes: core.Dims) -> Value:
+    """Appends zeros to the last axes, up to the `sizes`. Unlike a Pad, a Concat runs on several threads."""
+    for axis, size in enumerate(sizes, x.ndim - len(sizes)):
+        x = _joined([x, size - core.dims(x)[axis]], x, axis)
+    return x
+
+
+def _stacked(copies: Sequence[tuple[Value, Any]], length: Any) -> Value:
+    """Returns [batch, channel * copy, `length`]. Each copy has a number of zeros before it, and the rest after it."""
+    batch, channels, size = core.dims(copies[0][0])
+    pieces, rest = [], 0
+    for x, before in copies:
+        pieces += [rest + before, x]
+        rest = length - before - size
+    return _joined([*pieces, rest], copies[0][0], 2).reshape(batch, channels * len(copies), length)
+
+
+def _joined(pieces: Sequence[Any], like: Value, axis: int) -> Value:
+    """Concatenates values, and runs of zeros that are given by their lengths."""
+    sizes = core.dims(like)
+    values = [
+        x if isinstance(x, Value) else core.full(like._graph, [*sizes[:axis], x, *sizes[axis + 1 :]], 0, FLOAT32)
+        for x in pieces
+        if not isinstance(x, int) or x
+    ]
+    return op("Concat", *values, axis=axis) if len(values) > 1 else values[0]
