@@ -67,6 +67,8 @@ class Layout:
 
     def propagate(self, node: Node) -> Rewritten:
         """Computes a node in HWNC order, if one of its inputs is in that order and its op allows it."""
+        if self._hwnc and node.op == "Transpose" and list(node.attr("perm") or ()) == [0, 3, 1, 2] and is_image(node.y):
+            self._hwnc[node.y] = node.x.transpose(1, 2, 0, 3)  # from channels last, it only moves whole pixels
         y = self._in_hwnc(node) if any(x in self for x in node.operands) else None
         return None if y is None else [core.shaped_like(y, node.y)]
 
@@ -75,6 +77,10 @@ class Layout:
             return self._reduced(node)
         if not is_image(node.y):
             return None
+        if node.op == "Pad":
+            return self._padded(node)
+        if node.op == "Transpose" and list(node.attr("perm") or ()) == [0, 2, 3, 1]:
+            return self._hwnc[node.x].transpose(2, 0, 1, 3)
         if node.op == "Concat" and node.attr("axis") in (1, -3) and all(map(is_image, node.operands)):
             return self.to_nchw(op("Concat", *map(self.to_hwnc, node.operands), axis=3), node.y)
         image = next((self._hwnc[x] for x in node.operands if x in self and core.same_shape(x, node.y)), None)
@@ -90,6 +96,14 @@ class Layout:
         if is_image(x) and x not in self and x.shape == (1, x.size, 1, 1):
             return x.reshape(()) if x.size == 1 else self.per_channel(x, image)
         return self.to_hwnc(x) if is_image(x) else x.transpose(2, 3, 0, 1)
+
+    def _padded(self, node: Node) -> Value | None:
+        """A Pad that lists the amounts for all axes."""
+        pads = None if node.opset < 11 or node.input(3) is not None else node.operands[1]._type.numbers
+        if not pads or node.x not in self:
+            return None
+        inputs = [self._hwnc[node.x], [pads[k] for k in (2, 3, 0, 1, 6, 7, 4, 5)], *node.inputs[2:]]
+        return self.to_nchw(node.y._graph.emit("Pad", inputs, node.attrs, 1, node.opset)[0], node.y)
 
     def _reduced(self, node: Node) -> Value | None:
         axes, is_pool = reduced_axes(node), node.op == "GlobalAveragePool"

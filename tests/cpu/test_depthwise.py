@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from builder import Builder, NonFiniteError, Trainer, nn, optim
 from builder._cpu import depthwise
 from builder._cpu.lowering import lower
+from builder._cpu.nchw.blocked import block_size
 from builder._ir.walk import Live
 from verify._window import Window
 
@@ -77,6 +78,24 @@ def test_drawn_windows(down, across, channels, multiplier, batch, by_taps):
         check_step(b, [y], {"x": floats(2 if batch == "N" else batch, channels, 7, 10)}, by_taps)
 
 
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(st.lists(windows, min_size=1, max_size=2), st.sampled_from([3, 16]), st.integers(1, 2), st.booleans())
+def test_signals_and_symbolic_sizes(axes, channels, multiplier, symbolic):
+    b, sizes = Builder(), [11, 8][: len(axes)]
+    x = b.input("x", "float32", ["N", channels, *("HW"[: len(axes)] if symbolic else sizes)])
+    y = (x + param(b, channels, *[1] * len(axes))).conv(
+        param(b, channels * multiplier, 1, *(window.kernel for window in axes)),
+        param(b, channels * multiplier),
+        group=channels,
+        strides=[window.stride for window in axes],
+        dilations=[window.dilation for window in axes],
+        pads=[window.begin for window in axes] + [window.end for window in axes],
+    )
+    assert "Conv" not in lowered_ops(b, [y], False) or not block_size()
+    check_step(b, [y], {"x": floats(2, channels, *sizes)}, False)
+
+
 @both_ways
 def test_usual_windows(b, native):
     x = b.input("x", "float32", ["N", 16, 9, 8])
@@ -87,7 +106,7 @@ def test_usual_windows(b, native):
     ys += [
         ys[0].conv(param(b, 16, 1, 3, 3), group=16, strides=[2, 2], auto_pad=f"SAME_{s}") for s in ("UPPER", "LOWER")
     ]
-    assert "Conv" not in lowered_ops(b, ys, native) or not (native or depthwise.blocked.block_size())
+    assert "Conv" not in lowered_ops(b, ys, native) or not (native or block_size())
     check_step(b, ys, {"x": floats(3, 16, 9, 8)}, native)
 
 
@@ -122,6 +141,8 @@ BETWEEN = [
     lambda b, h: centred(h) * param(b, 16),
     lambda b, h: ((c := centred(h)) * c).mean([2, 3]),
     lambda b, h: h.clip(1, -1) + h,
+    lambda b, h: b.op.Pad(h, [0, 1, 2, 0, 1, 0, -1, 3], 0.5) + b.op.Pad(h, [1, 0, 0, 1, 0, 1, 1, 2], mode="edge"),
+    lambda b, h: nn.Linear(16)(h.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2) * param(b, 16, 1, 1) + h,
     in_a_branch,
     in_a_loop,
 ]

@@ -3,19 +3,20 @@
 They read the slices in place, so the result and each of the two gradients take one pass over an image.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 
+from builder._autodiff.custom import custom_gradient
 from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.value import Value
 from verify._exports import Array, Window
 
 
-def convolve(image: Value, w: Value, windows: Sequence[Window]) -> tuple[Value, Callable[[Value], list[Value]]]:
-    """Returns the result, and the rule that gives the gradients of `image` and `w`."""
+def convolve(image: Value, w: Value, windows: Sequence[Window]) -> Value:
+    """Convolves an image in HWNC order."""
     counts = [window.count(size) for window, size in zip(windows, image.shape, strict=False)]
     padded = _pad(image, [(window.begin, window.end) for window in windows])
     corners = product(*(range(0, window.extent, window.dilation) for window in windows))
@@ -26,7 +27,8 @@ def convolve(image: Value, w: Value, windows: Sequence[Window]) -> tuple[Value, 
         sums = [(g * part).sum([0, 1, 2]).unsqueeze(0) for part in seen]
         return [_spread(g, weights, windows, image), op("Concat", *sums, axis=0).T.reshape(w.shape)]
 
-    return op("Sum", *(part * weights[tap : tap + 1] for tap, part in enumerate(seen))), rule
+    y = op("Sum", *(part * weights[tap : tap + 1] for tap, part in enumerate(seen)))
+    return custom_gradient(y._graph, y, [image, w], rule)
 
 
 def _spread(g: Value, weights: Value, windows: Sequence[Window], image: Value) -> Value:
