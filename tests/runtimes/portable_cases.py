@@ -46,6 +46,20 @@ def digits(b, x):
     return cond.result()
 
 
+@case(*VECTOR)
+def nested_branches(b, x):
+    h = nn.Linear(4)(x)
+    with b.if_(x.mean() > 0.35) as outer:
+        with b.if_(x[0, 0] > 0.5) as inner:
+            inner.yield_(nn.Linear(4)(nn.Linear(5)(h).tanh()).tanh())
+        with inner.else_():
+            inner.yield_(h * h)
+        outer.yield_(inner.result().sigmoid())
+    with outer.else_():
+        outer.yield_(nn.Dropout(0.2)(nn.Linear(4)(h).tanh()))
+    return outer.result()
+
+
 @case(2, 9, 8)
 def convolutions(b, x):
     h = nn.Conv(4, 3, stride=2, padding=1)(x).tanh()
@@ -191,7 +205,7 @@ def train(name, batch, opset=None):
         batches.append({"x": (rng.random((rows, *shape)) * scale).astype(dtype), "label": rng.integers(0, 3, rows)})
         values.append(trainer.step(batches[-1]))
         states.append(trainer.state())
-    predictions = [b.run(logits, {"x": feeds["x"]}) for feeds in batches]
+    predictions = [trainer.predict(logits, {"x": feeds["x"]}, ROWS) for feeds in batches]
     return Run(step, trainer.export({"logits": logits}, opset), batches, values, states, predictions)
 
 

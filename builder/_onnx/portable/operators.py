@@ -1,14 +1,21 @@
 """Portable forms of single ops."""
 
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.branches import merge
 from builder._ir.node import Node
+from builder._ir.value import Value
 from builder._ops.families.conv import padding
 from builder._ops.versions import Rewrite, Rewritten
 from builder._ops.workarounds.registry import emit_again
 from verify._exports import INT64, read_windows
+
+_MAX_SPLIT_GROUPS = 32
 
 
 def _conv_as_product(node: Node) -> Rewritten:
@@ -30,8 +37,7 @@ def _conv_as_product(node: Node) -> Rewritten:
     length = channels // group * math.prod(kernel)
     patches = op("Gather", x.reshape(batch, channels, math.prod(sizes)), positions, axis=2)
     y = w.reshape(group, filters // group, length) @ patches.reshape(batch, group, length, math.prod(counts))
-    y = y.reshape(batch, filters, *counts)
-    return [y + bias[0].unsqueeze(list(range(1, len(counts) + 1))) if bias else y]
+    return [_with_bias(y.reshape(batch, filters, *counts), bias, w.ndim)]
 
 
 def _state_initial_states(node: Node) -> Rewritten:
@@ -50,4 +56,63 @@ def _state_initial_states(node: Node) -> Rewritten:
     return emit_again(node, [zeros if at in missing else node.input(at) for at in range(count)])
 
 
-FORMS: dict[str, Rewrite] = {"Conv": _conv_as_product, **dict.fromkeys(["RNN", "GRU", "LSTM"], _state_initial_states)}
+def _ungrouped(node: Node) -> Rewritten:
+    """In groups, onnx.reference adds the first group's bias to all, and needs as many outputs as inputs."""
+    x, w, *bias = node.operands
+    group, shape = node.attr("group"), core.fixed_shape(w)
+    if group == 1 or not shape:
+        return None
+    if shape[0] != shape[1] * group and group <= _MAX_SPLIT_GROUPS:
+        sizes = [shape[0] // group] * group
+        xs, ws = (x._graph.emit("Split", [whole, sizes], {"axis": axis}, group) for whole, axis in ((x, 1), (w, 0)))
+        y = op("Concat", *(emit_again(node, pair, group=None)[0] for pair in zip(xs, ws, strict=True)), axis=1)
+    else:
+        (y,) = emit_again(node, [x, w])
+    return [_with_bias(y, bias, w.ndim)]
+
+
+def _with_bias(y: Value, bias: Sequence[Value], rank: int) -> Value:
+    return y + bias[0].unsqueeze(list(range(1, rank - 1))) if bias else y
+
+
+def _ranked_fillers(node: Node) -> Rewritten:
+    """Gives an If's placeholders the rank of the other branch's value, since OpenVINO needs every rank.
+
+    It also reads an empty initializer as a scalar, so each empty constant becomes a node.
+    """
+    graph = node.y._graph
+    for own, other in (node.branches, node.branches[::-1]):
+        for at, (value, opposite) in enumerate(zip(own.outputs, other.outputs, strict=True)):
+            if value._array is None or value._array.size or value.dtype.kind not in "biuf":
+                continue
+            is_filler = value.name == "filler" and opposite._type.shape
+            shape = (0,) * opposite.ndim if is_filler else value._array.shape
+            with graph.inside(own):
+                own.outputs[at] = op("ConstantOfShape", graph.constant(np.array(shape)), value=np.zeros(1, value.dtype))
+    for y, then, otherwise in zip(node.outputs, *(branch.outputs for branch in node.branches), strict=True):
+        if y._type.shape is None:
+            y._type = merge(then._type, otherwise._type)
+    return node.outputs
+
+
+def _evaluated_indices(node: Node) -> Rewritten:
+    """tract keeps indices that are computed from a symbolic size as formulas, until a Cast to another type."""
+    data, indices, updates = node.operands
+    if core.fixed_shape(data) or indices.dtype != INT64 or not _is_offset(indices):
+        return None
+    return emit_again(node, [data, indices.astype("uint64").astype(INT64), updates])
+
+
+def _is_offset(indices: Value) -> bool:
+    while indices._node and indices._node.op in ("Reshape", "Expand", "Identity"):
+        indices = indices._node.x
+    return bool(indices._node and indices._node.op in ("Add", "Where"))
+
+
+FORMS: dict[str, Rewrite] = {
+    "Conv": _conv_as_product,
+    "ConvTranspose": _ungrouped,
+    "If": _ranked_fillers,
+    "ScatterElements": _evaluated_indices,
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], _state_initial_states),
+}
