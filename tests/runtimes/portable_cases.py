@@ -168,6 +168,17 @@ def many_losses(b, x):
     return x
 
 
+def _ctc(logits, label):
+    frames = (logits.unsqueeze(0) * np.arange(1, 6, dtype="float32")[:, None, None]).log_softmax(2)
+    targets = (label.unsqueeze(1) + np.array([0, 2])) // 3 + 1
+    return losses.ctc_loss(frames, targets, label + 3, label // 2 + 1)
+
+
+@case(*VECTOR, loss=_ctc)
+def ctc(b, x):
+    return x
+
+
 @case(*VECTOR, ema=0.9, clip_norm=0.5, schedule=optim.Cosine(8))
 def averaging(b, x):
     return nn.BatchNorm()(nn.Linear(4, bias=False)(x))

@@ -7,7 +7,7 @@ from builder._ir.copy import CopyHooks
 from builder._ir.node import Body, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._onnx.portable import hashing, loops, operators
+from builder._onnx.portable import branches, hashing, loops, operators
 from builder._ops.versions import Rewrite, Rewritten
 from builder._passes.driver import run_pass, shaped_like_outputs
 from builder._passes.simplify import CommonSubexpressions, Identities
@@ -36,6 +36,7 @@ class _Forms(CopyHooks):
         self._forms: dict[str, Rewrite] = {
             **operators.FORMS,
             **dict.fromkeys(hashing.OPS, partial(hashing.in_int32, opset)),
+            "If": branches.portable_if,
             "Loop": loops.portable_loop,
             "Scan": partial(loops.carry_outer_values, frozen=frozen),
         }

@@ -3,11 +3,8 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from builder._ir.array import core
 from builder._ir.array.core import op
-from builder._ir.branches import merge
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.families.conv import padding
@@ -40,20 +37,24 @@ def _conv_as_product(node: Node) -> Rewritten:
     return [_with_bias(y.reshape(batch, filters, *counts), bias, w.ndim)]
 
 
-def _state_initial_states(node: Node) -> Rewritten:
-    """Gives a recurrent node its zero states, which tract cannot make for a symbolic batch."""
+def _recurrent(node: Node) -> Rewritten:
+    """With a symbolic batch, tract cannot make zero states, nor give an LSTM's second direction its cell state."""
     x, r = node.x, node.operands[2]
-    missing = [at for at in ((5, 6) if node.op == "LSTM" else (5,)) if node.input(at) is None]
-    if not missing or x.shape is None or r.shape is None:
+    if x.shape is None or r.shape is None or node.attr("layout") or isinstance(x.shape[1], int):
         return None
-    (directions, _, hidden), (first, second, _) = core.dims(r), core.dims(x)
-    batch = first if node.attr("layout") else second
-    if isinstance(batch, int):
-        return None
-    sizes = [batch, directions, hidden] if node.attr("layout") else [directions, batch, hidden]
-    zeros = core.full(x._graph, sizes, 0, x.dtype)
-    count = max(len(node.inputs), missing[-1] + 1)
-    return emit_again(node, [zeros if at in missing else node.input(at) for at in range(count)])
+    (directions, _, hidden), states = core.dims(r), (5, 6) if node.op == "LSTM" else (5,)
+    zeros = core.full(x._graph, [directions, core.dims(x)[1], hidden], 0, x.dtype)
+    inputs = [node.input(at) for at in range(max(len(node.inputs), states[-1] + 1))]
+    inputs = [zeros if given is None and at in states else given for at, given in enumerate(inputs)]
+    if node.op != "LSTM" or directions != 2 or any(name.startswith("activation") for name in node.attrs):
+        return emit_again(node, inputs)
+
+    def side(index: int, direction: str) -> Sequence[Value]:
+        own = [each if each is None or at in (0, 4) else each[index : index + 1] for at, each in enumerate(inputs)]
+        return emit_again(node, own, direction=direction)
+
+    pairs = zip(side(0, "forward"), side(1, "reverse"), strict=True)
+    return [op("Concat", *pair, axis=0 if at else 1) for at, pair in enumerate(pairs)]
 
 
 def _ungrouped(node: Node) -> Rewritten:
@@ -75,26 +76,6 @@ def _with_bias(y: Value, bias: Sequence[Value], rank: int) -> Value:
     return y + bias[0].unsqueeze(list(range(1, rank - 1))) if bias else y
 
 
-def _ranked_fillers(node: Node) -> Rewritten:
-    """Gives an If's placeholders the rank of the other branch's value, since OpenVINO needs every rank.
-
-    It also reads an empty initializer as a scalar, so each empty constant becomes a node.
-    """
-    graph = node.y._graph
-    for own, other in (node.branches, node.branches[::-1]):
-        for at, (value, opposite) in enumerate(zip(own.outputs, other.outputs, strict=True)):
-            if value._array is None or value._array.size or value.dtype.kind not in "biuf":
-                continue
-            is_filler = value.name == "filler" and opposite._type.shape
-            shape = (0,) * opposite.ndim if is_filler else value._array.shape
-            with graph.inside(own):
-                own.outputs[at] = op("ConstantOfShape", graph.constant(np.array(shape)), value=np.zeros(1, value.dtype))
-    for y, then, otherwise in zip(node.outputs, *(branch.outputs for branch in node.branches), strict=True):
-        if y._type.shape is None:
-            y._type = merge(then._type, otherwise._type)
-    return node.outputs
-
-
 def _evaluated_indices(node: Node) -> Rewritten:
     """tract keeps indices that are computed from a symbolic size as formulas, until a Cast to another type."""
     data, indices, updates = node.operands
@@ -112,7 +93,6 @@ def _is_offset(indices: Value) -> bool:
 FORMS: dict[str, Rewrite] = {
     "Conv": _conv_as_product,
     "ConvTranspose": _ungrouped,
-    "If": _ranked_fillers,
     "ScatterElements": _evaluated_indices,
-    **dict.fromkeys(["RNN", "GRU", "LSTM"], _state_initial_states),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], _recurrent),
 }
