@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Container
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from verify._exports import suggestion
@@ -71,16 +71,20 @@ def missing_name(name: str, known: list[str]) -> str:
 
 
 def checking_arguments(init: Callable[..., None], kind: str) -> Callable[..., None]:
-    """Makes a layer's constructor note its arguments for `repr`, and explain those that do not fit."""
+    """Makes a layer's constructor note its arguments, and explain those that do not fit."""
 
     @wraps(init)
     def checked(layer: object, /, *args: Any, **kwargs: Any) -> None:
+        bind = partial(_signature(init).bind, None, *args, **kwargs)  # it is slow, so it waits until it is needed
+        vars(layer).setdefault("_bind_arguments", bind)
         try:
-            given = _signature(init).bind(layer, *args, **kwargs).arguments
-        except TypeError as error:
-            raise TypeError(f"nn.{kind}: {error}. {_usage(kind, init, kwargs)}.") from None
-        vars(layer).setdefault("_settings", [(key, item) for key, item in given.items() if item is not layer])
-        init(layer, *args, **kwargs)
+            init(layer, *args, **kwargs)
+        except TypeError:
+            try:
+                bind()
+            except TypeError as error:
+                raise TypeError(f"nn.{kind}: {error}. {_usage(kind, init, kwargs)}.") from None
+            raise
 
     return checked
 

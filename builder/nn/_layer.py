@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import BoundArguments
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
@@ -20,7 +21,7 @@ from builder._util.arguments import check_int
 from builder._util.errors import BuildError
 from builder._util.origin import user_line
 from builder.nn import _weights
-from builder.nn._hints import checking_arguments
+from builder.nn._hints import MODULE_ATTRIBUTES, checking_arguments
 from builder.nn._module import Module
 from builder.nn._tree import UninitializedWeight, constructing, open_calls
 from builder.nn.init import Init, _initial_array
@@ -36,7 +37,7 @@ class BuiltIn(Module, ABC):
     _NUMBERED = True
     _HAS_WEIGHTS: ClassVar[bool] = True
     _is_built = False
-    _settings: Sequence[tuple[str, object]] = ()  # the constructor's arguments
+    _bind_arguments: Callable[[], BoundArguments] | None = None  # gives those of the constructor
 
     def __init__(self, name: str | None = None, weight_init: Init | None = None, bias_init: Init | None = None) -> None:
         super().__init__(name)
@@ -50,8 +51,23 @@ class BuiltIn(Module, ABC):
 
     def extra_repr(self) -> str:
         """Returns the sizes that the layer has read from its input, and the arguments that it was given."""
-        settings = {**(self._inferred() if self._is_built else {}), **dict(self._settings)}
-        return ", ".join(f"{key}={_brief(setting)}" for key, setting in settings.items())
+        return ", ".join(f"{key}={_brief(setting)}" for key, setting in self._settings(defaults=False).items())
+
+    def _settings(self, defaults: bool) -> dict[str, object]:
+        settings: dict[str, object] = {**self._inferred()} if self._is_built else {}
+        if self._bind_arguments:
+            bound = self._bind_arguments()
+            if defaults:
+                bound.apply_defaults()
+            settings.update(list(bound.arguments.items())[1:])
+        return settings
+
+    def _members(self) -> Mapping[str, object]:
+        """Leaves out our own layers' private attributes, which hold no modules and would slow every walk."""
+        return {key: item for key, item in vars(self).items() if key[0] != "_"} if self._is_ours() else vars(self)
+
+    def _is_ours(self) -> bool:
+        return type(self).__module__.startswith("builder.nn.")
 
     def _inferred(self) -> dict[str, int]:
         return {}
@@ -80,7 +96,7 @@ class BuiltIn(Module, ABC):
         return self._record.weights
 
     def _is_stateless(self) -> bool:
-        return not self._HAS_WEIGHTS and type(self).__module__.startswith("builder.nn.")
+        return not self._HAS_WEIGHTS and self._is_ours()
 
     def _awaits_weights(self) -> bool:
         return self._HAS_WEIGHTS and not self._is_built
@@ -120,8 +136,24 @@ class BuiltIn(Module, ABC):
         def __setattr__(self, name, item):
             if name in self._weights or (isinstance(item, Value) and _PROJECTION.fullmatch(name)):
                 self._tie(name, item)
+            elif name[0] == "_" and self._is_ours():
+                object.__setattr__(self, name, item)
+            elif self._is_fixed(name):
+                fix = MODULE_ATTRIBUTES.get(name, "Give it to the constructor")
+                self._fail(f"would ignore a new `{name}`. {fix}")
             else:
                 super().__setattr__(name, item)
+
+        def __getattr__(self, name):
+            """Gives the constructor's arguments, and the sizes that the layer has read, as attributes."""
+            if name[0] != "_" and not hasattr(type(self), name) and name in (settings := self._settings(True)):
+                return settings[name]
+            return super().__getattr__(name)
+
+    def _is_fixed(self, name: str) -> bool:
+        """Whether `name` is a setting that PyTorch's layer would read again. A subclass may keep one of its own."""
+        is_own = name in vars(self) or hasattr(type(self), name) or any(self is each for each in constructing.get())
+        return not is_own and (name == "training" or name in self._settings(defaults=True))
 
     def _tie(self, name: str, shared: object) -> None:
         if not isinstance(shared, Value | UninitializedWeight):

@@ -69,7 +69,7 @@ class Module:
             method = inspect.getattr_static(cls, name, None)
             inherited = method is vars(Module).get(name) or hasattr(method, "_wraps_module_method")
             if inspect.isfunction(method) and not inherited:
-                if name == "__init__":
+                if name in ("__init__", "__post_init__"):
                     setattr(cls, name, _as_constructor(method))
                 elif name == "__call__" or not name.startswith("_"):
                     setattr(cls, name, _as_call(method, always=name in ("forward", "__call__")))
@@ -112,7 +112,10 @@ class Module:
     def state(
         self, name: str, array: Init, dtype: DTypeLike | None = None, *, shape: Sequence[int] | None = None
     ) -> Value:
-        """Like `param`, for a value that is not trained and that `b.assign` may change: PyTorch's buffer."""
+        """Like `param`, for a value that is not trained and that `b.assign` may change: PyTorch's buffer.
+
+        In `forward`, `self.name = value` is such an assignment.
+        """
         return self._own("state", name, array, dtype, shape)
 
     def _own(self, kind: Kind, name: str, array: Init, dtype: DTypeLike | None, shape: Sequence[int] | None) -> Value:
@@ -223,6 +226,8 @@ class Module:
             if isinstance(item, UninitializedWeight) and not hasattr(getattr(type(self), name, None), "fset"):
                 vars(self).pop(name, None)
                 self._record.uninitialized[name] = item
+                return
+            if _weights.assign(self, name, item):
                 return
             for _, child in items_in(item, Module):
                 _tree.adopt(self, child)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -73,6 +73,26 @@ def own(
     if kind == "param" and not is_float(array.dtype):
         raise BuildError(f'{user_line()}: {what} is {array.dtype}, which has no gradient. Pass dtype="float32".')
     return declare(module, name, array, kind)
+
+
+def assign(module: Module, name: str, item: Any) -> bool:
+    """Gives `item` to the module's own state that the attribute `name` holds. False if it holds none."""
+    record = module._record
+    if not record.weights:
+        return False
+    pending = record.uninitialized.get(name)
+    held = vars(module).get(name, record.weights.get(name, pending and pending._value))
+    if held is item or not any(held is own for own in record.weights.values()):
+        return False
+    if held._kind == "state" and _tree.open_calls.get():
+        held.builder.assign(held, item)
+        return True
+    if name in vars(module) or (isinstance(item, Value) and item._kind == held._kind):
+        return False
+    raise BuildError(
+        f"{user_line()}: this would hide the {held._kind} {held.name!r}, and not change it. "
+        "Keep a computed value under another name, and set weights with load_state_dict."
+    )
 
 
 def _made(module: Module) -> dict[str, Value]:

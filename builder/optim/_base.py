@@ -47,6 +47,13 @@ class Optimizer(ABC):
     elementwise: ClassVar[bool] = False
     lr: float
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Explains PyTorch's form, in which the weights come first."""
+        if args and isinstance(args[0], list) and any(isinstance(item, Value | dict) for item in args[0]):
+            name = cls.__name__
+            raise TypeError(f"{name} takes no weights. Write Trainer(loss, {name}(lr=...), params=weights).")
+        return super().__new__(cls)
+
     def __init__(self, lr: float = 1e-3) -> None:
         self.lr = lr
 
@@ -95,7 +102,7 @@ class Optimizer(ABC):
         return type(self).__module__.startswith("builder.optim.")
 
     def _options(self) -> list[str]:
-        return list(inspect.signature(type(self)).parameters)
+        return list(inspect.signature(type(self).__init__).parameters)[1:]
 
     def _with_options(self, options: Mapping[str, Any]) -> Self:
         """Constructs the optimizer again, so that what its constructor derives from the options follows them."""

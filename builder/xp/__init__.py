@@ -50,6 +50,8 @@ _HINTS = {
     **dict.fromkeys(["permute", "transpose"], "Use xp.permute_dims"),
     **dict.fromkeys(["rand", "randn", "random"], "Use b.rand or b.randn"),
     **dict.fromkeys(["array", "tensor"], "Use xp.asarray"),
+    **{name: f"Use x.{name}()" for name in ("relu", "sigmoid", "softmax", "log_softmax", "logsumexp", "erf")},
+    "one_hot": "Use b.eye(classes)[labels]",
     "clamp": "Use xp.clip",
     "cumprod": "Use xp.cumulative_prod",
     "cumsum": "Use xp.cumulative_sum",

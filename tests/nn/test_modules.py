@@ -358,3 +358,54 @@ def test_initializers(b, init, std):
     weight, bias = b.get_weights().values()
     assert weight.std() == pytest.approx(std, rel=0.04)
     assert (bias == 0.5).all()
+
+
+@pytest.mark.parametrize("where", ["constructor", "forward"])
+def test_assigning_to_the_attribute_of_a_state_assigns_the_state(b, where):
+    class Centred(nn.Module):
+        def __init__(self):
+            if where == "constructor":
+                self.mean = self.state("mean", 0.0)
+
+        def forward(self, x):
+            if where == "forward":
+                self.mean = self.state("mean", 0.0)
+            self.mean += (x.mean() - self.mean) / 2
+            return (x - self.mean) * self.param("gain", 1.0)
+
+    model = Centred()
+    trainer = Trainer(model(b.input("x", "float32", [2])).sum(), optim.SGD(lr=0))
+    assert [trainer.step({"x": [7, 9]}) for _ in range(2)] == [8, 4]
+    assert model.state_dict() == {"mean": 6, "gain": 1}
+
+
+def test_an_assignment_that_would_have_no_effect_is_refused(x):
+    model = module(lambda self, x: self.drop(self.fc(x)) * self.param("gain", 1.0) * self.state("scale", 2.0))
+    model.drop, model.fc = nn.Dropout(), nn.Linear(3)
+    model(x)
+    for part, name, hint in [
+        (model, "gain", "load_state_dict"),
+        (model, "scale", "load_state_dict"),
+        (model.drop, "p", "constructor"),
+        (model.drop, "training", "b.training"),
+        (model.fc, "in_features", "constructor"),
+    ]:
+        with pytest.raises(BuildError, match=hint):
+            setattr(part, name, 0)
+    assert (model.drop.p, model.fc.in_features, model.fc.out_features) == (0.5, 4, 3)
+
+
+def test_a_dataclass_ties_weights_after_its_constructor(b, x):
+    @dataclasses.dataclass
+    class Tied(nn.Module):
+        width: int
+
+        def __post_init__(self):
+            self.first, self.second = nn.Linear(self.width, bias=False), nn.Linear(self.width, bias=False)
+            self.second.weight = self.first.weight
+
+        def forward(self, x):
+            return self.second(self.first(x))
+
+    Tied(4)(x)
+    assert list(b.params) == ["first.weight"]

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from builder import Builder, BuildError, nn, xp
+from builder import Builder, BuildError, nn, optim, xp
 
 # All functions of the revision 2025.12.
 STANDARD = """abs acos acosh add all any arange argmax argmin argsort asarray asin asinh astype atan atan2 atanh
@@ -86,6 +86,9 @@ def test_inspection():
         ("xp.concat([x, x], dim=1)", TypeError, "Write `axis=`"),
         ("x.view(-1)", AttributeError, r"Use \.reshape"),
         ("x.permute(1, 0)", AttributeError, r"Use \.transpose"),
+        ("x.flatten(start_dim=1)", TypeError, r"nn\.Flatten"),
+        ("optim.Adam([x], lr=0.1)", TypeError, "params=weights"),
+        ("xp.softmax", AttributeError, r"x\.softmax"),
         ("x.size(0)", TypeError, r"x\.shape\[axis\]"),
         ("b.op.relu(x)", AttributeError, r"Write b\.op\.Relu or x\.relu\(\)"),
         ("b.op.stack", AttributeError, r"Write xp\.stack"),
@@ -97,5 +100,5 @@ def test_inspection():
 )
 def test_habits_get_a_hint_of_one_line(b, call, error, hint):
     with pytest.raises(error, match=hint) as raised:
-        eval(call, {"b": b, "xp": xp, "x": b.input("x", "float32", ["N", 3])})
+        eval(call, {"b": b, "xp": xp, "optim": optim, "x": b.input("x", "float32", ["N", 3])})
     assert "\n" not in str(raised.value)

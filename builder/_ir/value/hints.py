@@ -10,7 +10,7 @@ from builder._util.origin import user_line
 _KEYWORDS = {
     "dim": ["axis", "axes"],
     "dims": ["axis", "axes"],
-    "start_dim": ["axis"],
+    "start_dim": [],
     "keepdim": ["keepdims"],
     "unbiased": ["ddof", "correction"],
     "correction": ["ddof"],
@@ -28,6 +28,7 @@ ATTRIBUTES = {
     "view_as": "Use .reshape(other.shape)",
     "reshape_as": "Use .reshape(other.shape)",
     "expand_as": "Use .expand(other.shape)",
+    "data": "Use .detach(), or b.get_weights() and b.set_weights(...) for a weight's elements",
     "unflatten": "Use .reshape(...)",
     "permute": "Use .transpose(...), which takes the order of all axes",
     "t": "Use .T",
@@ -75,6 +76,8 @@ def check_keywords(function: Callable[..., Any], given: Mapping[str, Any]) -> No
     """Refuses a keyword that `function` has under another name."""
     if _KEYWORDS.keys().isdisjoint(given):
         return
+    if "start_dim" in given:  # our `axis=` would give a matrix
+        raise TypeError(f"{user_line()}: {function.__name__} has no `start_dim=`. Use nn.Flatten(start_dim)(x).")
     ours = signature(function).parameters
     for keyword in given:
         if keyword not in ours and (names := [name for name in _KEYWORDS.get(keyword, ()) if name in ours]):
