@@ -9,8 +9,8 @@ from itertools import product
 
 import numpy as np
 
-from builder._cpu.layout import Layout, is_image, per_channel
-from builder._cpu.nchw.shifts import with_shifted_gradient
+from builder._cpu.layout import Layout, is_image
+from builder._cpu.nchw import blocked, shifts
 from builder._cpu.winograd import Tiling, tilings
 from builder._ir.array import core
 from builder._ir.array.core import op
@@ -23,6 +23,7 @@ _MIN_WORK = 50_000  # below it, starting the extra ops costs more than they save
 _MAX_SIDE = 128  # the matrices grow with its square, and beyond it they never pay
 _DIRECT = 1.4  # how much slower than a matrix product Conv and its gradients run
 _SMALL_DIRECT = 3  # the same on small images, where the kernel's gradient is a Conv with a large window
+_COPIES = 10  # of its input and its result that a blocked convolution's step costs, beside the shifted ones
 _THIN = 2  # how much slower than a large product that with a transform's small matrix runs
 _MIN_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
 _TRAFFIC = 25  # the cost of writing an element and reading it back
@@ -36,7 +37,7 @@ def lowered(node: Node, layout: Layout, input_needs_gradient: bool, stored: Arra
     if any(isinstance(frame, CustomGradient) for frame in node.frame.chain):
         return None
     y = _as_products(node, layout, input_needs_gradient, stored) if node.op == "Conv" else None
-    return y if y is not None or _is_tiny(node) else with_shifted_gradient(node)
+    return y if y is not None or _is_tiny(node) else shifts.with_shifted_gradient(node)
 
 
 def _is_tiny(node: Node) -> bool:
@@ -55,12 +56,12 @@ def _as_products(node: Node, layout: Layout, input_needs_gradient: bool, stored:
     filters, *patch = w.shape
     has_small_patches = math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1
     if not input_needs_gradient and has_small_patches and max(node.y.shape[2:]) <= _MAX_SIDE:
-        y = _by_patches(x, w, windows)
-    elif plan := _cheapest(x, w, windows, _direct_cost(node, x in layout), stored is not None and _is_dense(stored)):
+        return layout.to_nchw(_by_patches(x, w, bias, windows), node.y)
+    limit = _direct_cost(node, windows, x in layout)
+    if plan := _cheapest(x, w, windows, limit, stored is not None and _is_dense(stored)):
         y = _by_tiles(layout.to_hwnc(x), w, *plan)
-    else:
-        return None
-    return layout.to_nchw(y + per_channel(bias[0], y) if bias else y, node.y)
+        return layout.to_nchw(y + layout.per_channel(bias[0], y) if bias else y, node.y)
+    return None
 
 
 def _is_dense(kernel: Array) -> bool:
@@ -72,7 +73,7 @@ def _is_dense(kernel: Array) -> bool:
     return bool(used.sum() >= _MIN_DENSITY * np.count_nonzero(used) * kernel[0, 0].size)
 
 
-def _by_patches(x: Value, w: Value, windows: Sequence[Window]) -> Value:
+def _by_patches(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Window]) -> Value:
     """Convolves by im2col. That suits a first layer, whose few channels make small patches and need no gradient."""
     batch, channels, height, width = core.dims(x)
     down, across = windows
@@ -82,8 +83,11 @@ def _by_patches(x: Value, w: Value, windows: Sequence[Window]) -> Value:
     places = np.arange(math.prod(core.dims(x)[:3])).reshape(x.shape[:3])
     taps = places[:, :: down.dilation, :: across.dilation][:, : down.kernel, : across.kernel].reshape(-1, 1)
     corners = places[0, :: down.stride, :: across.stride][: counts[0], : counts[1]].ravel()
-    patches = op("Gather", x.flatten(3), x._graph.constant(taps) + corners).flatten(1)
-    return op("Gemm", patches, w.flatten(1), transA=1, transB=1).reshape(*counts, batch, w.shape[0])
+    x, matrix, reads = x.flatten(3), w.flatten(1).T, x._graph.constant(taps) + corners
+    if bias:  # as one more tap, which reads a row of ones
+        x, matrix = x.pad([(0, 1)], 1, axes=[0]), op("Concat", matrix, bias[0].unsqueeze(0), axis=0)
+        reads = reads.pad([(0, 1)], places.size, axes=[0])
+    return (op("Gather", x, reads).flatten(1).T @ matrix).reshape(*counts, batch, w.shape[0])
 
 
 def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
@@ -114,11 +118,15 @@ def _is_identity(matrix: Array) -> bool:
     return np.array_equal(matrix, np.eye(len(matrix)))
 
 
-def _direct_cost(node: Node, is_hwnc: bool) -> float:
+def _direct_cost(node: Node, windows: Sequence[Window], is_hwnc: bool) -> float:
     w = node.operands[1]
     before, after = (math.prod(core.dims(value)[1:]) for value in (node.x, node.y))
-    patches: float = after * int(w.size) / int(w.shape[0]) ** 2
     transposes: float = (4 if is_hwnc else 1) * (before + after)
+    if all(window.stride == 1 for window in windows) and blocked.gains(node.y, w.shape) and shifts.gains(node.y, w):
+        margins = math.prod(1 + (window.extent - 1) / n for window, n in zip(windows, node.y.shape[2:], strict=True))
+        copies = (_COPIES + int(w.shape[2])) * margins * (before + after)
+        return float(3 * after * w.size / w.shape[0] + (copies + transposes) * _TRAFFIC)
+    patches: float = after * int(w.size) / int(w.shape[0]) ** 2
     slowdown = _DIRECT if before >= LARGE_IMAGE else _SMALL_DIRECT
     return 3 * patches * (int(w.shape[0]) * slowdown + _TRAFFIC) + transposes * _TRAFFIC
 

@@ -89,8 +89,5 @@ def _first_maximum(x: Value, axis: int) -> Value:
 
 
 def _larger(a: Value, b: Value) -> Value:
-    def rule(g: Value) -> list[Value]:
-        second = b > a
-        return [where(second, 0, g), where(second, g, 0)]
-
-    return custom_gradient(a._graph, op("Max", a, b), [a, b], rule)
+    second = b > a  # in the forward pass, so that this mask is kept and not the operands
+    return custom_gradient(a._graph, op("Max", a, b), [a, b], lambda g: [where(second, 0, g), where(second, g, 0)])

@@ -26,7 +26,7 @@ def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "_MIN_WORK", 0)
         patch.setattr(convolution, "_as_products", lambda *_: None)
-        patch.setattr(shifts, "_has_small_products", lambda *_: True)
+        patch.setattr(shifts, "gains", lambda *_: True)
         patch.setattr(pooling, "_MIN_SIZE", 0)
         for name, limit in {"_MIN_WORK": 0, "_MIN_PIXELS": 0, "_MAX_WASTE": np.inf}.items():
             patch.setattr(blocked, name, limit)

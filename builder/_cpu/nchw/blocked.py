@@ -38,7 +38,7 @@ def blocked_convolution(node: Node) -> Rewritten:
     if not shape or len(shape) > 4 or x.shape is None or node.y.shape is None or node.y.shape[1] not in shape[:2]:
         return None
     windows = _windows(node, shape[2:])
-    if windows is None or not _gains(node.y, shape):
+    if windows is None or not gains(node.y, shape):
         return None
     if node.op == "ConvTranspose":
         w = shapes.flip(w.flatten(2), [1]).reshape(shape).swapaxes(0, 1)
@@ -73,8 +73,8 @@ def _windows(node: Node, kernel: Sequence[int]) -> list[Window] | None:
     return windows if all(0 <= pad < w.extent for w in windows for pad in (w.begin, w.end)) else None
 
 
-def _gains(y: Value, shape: Sequence[int]) -> bool:
-    """A kernel of one tap is a matrix product already."""
+def gains(y: Value, shape: Sequence[Any]) -> bool:
+    """Whether the blocked form is faster for a result and a kernel's shape. One tap is a matrix product already."""
     size, pixels = math.prod(shape), core.usual_count(y) // max(int(y.shape[1]), 1)
     if math.prod(shape[2:]) == 1 or pixels < _MIN_PIXELS or pixels * size < _MIN_WORK or not block_size():
         return False

@@ -13,14 +13,17 @@ from typing import Any
 from attrs import evolve
 
 from builder._autodiff.custom import custom_gradient
+from builder._ir import loops
 from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.branches import branch
 from builder._ir.dim import size_of
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.families import conv
 from verify._exports import FLOAT32, Window
 
+_LARGE_IMAGE, _LARGE_BATCH = 2**17, 2**23  # elements of the input and the cotangent together
 _MAX_ROWS = 7  # shifted copies of the cotangent
 _MAX_COPIES = 2  # the input's copies in one product take about this many times the input's and the cotangent's memory
 
@@ -35,12 +38,12 @@ def with_shifted_gradient(node: Node) -> Value | None:
     if not w.size or image.shape is None or result.shape is None:
         return None
     windows = _explicit_windows(node, image)
-    if windows is None or not _has_small_products(result, w):
+    if windows is None or not gains(result, w):
         return None
 
     def rule(g: Value) -> list[Value]:
         dx = conv.transposed_input(node, g) if is_transposed else conv.conv_input(node, g)
-        dw = _kernel_gradient(*((g, x) if is_transposed else (x, g)), w.shape, windows)
+        dw = _in_little_memory(*((g, x) if is_transposed else (x, g)), w.shape, windows)
         return [dx, dw, *(conv.bias(node, g) for _ in bias)]
 
     return custom_gradient(x._graph, node.y, node.operands, rule)
@@ -66,10 +69,34 @@ def _explicit_windows(node: Node, image: Value) -> list[Window] | None:
     return windows if fit else None
 
 
-def _has_small_products(result: Value, w: Value) -> bool:
-    """Each image gives a product of the kernel's size. That must be small beside the image itself."""
+def gains(result: Value, w: Value) -> bool:
+    """Whether this form is faster. Each image gives a product of the kernel's size, which must be small beside it."""
     pixels = math.prod(size if isinstance(size, int) else 2 * core.USUAL_SIZE for size in result.shape[2:])
     return bool(w.size <= 2 * pixels * (w.shape[0] + w.shape[1]))
+
+
+def _in_little_memory(x: Value, g: Value, shape: Sequence[Any], windows: Sequence[Window]) -> Value:
+    """Takes a large batch of large images one at a time, since the copies would otherwise be a step's peak."""
+    graph, batch = x._graph, core.dims(x)[0]
+    size = math.prod(core.dims(x)[1:]) + math.prod(core.dims(g)[1:])
+
+    def at_once() -> list[Value]:
+        return [_kernel_gradient(x, g, shape, windows)]
+
+    def one_by_one() -> list[Value]:
+        body = loops.open_body(graph)
+        image, cotangent = (loops.row_of(body, each.unsqueeze(1)) for each in (x, g))
+        total = loops.carry(body, core.full(graph, shape, 0, FLOAT32))
+        with graph.inside(body):
+            updated = total + _kernel_gradient(image, cotangent, shape, windows)
+        return loops.close(body, {total: updated}, [])[0]
+
+    if isinstance(size, int) and size < _LARGE_IMAGE:
+        return at_once()[0]
+    is_large = batch * size >= _LARGE_BATCH
+    if isinstance(is_large, bool):
+        return (one_by_one if is_large else at_once)()[0]
+    return branch(is_large if isinstance(size, int) else is_large & (size >= _LARGE_IMAGE), one_by_one, at_once)[0]
 
 
 def _kernel_gradient(x: Value, g: Value, shape: Sequence[Any], windows: Sequence[Window]) -> Value:
