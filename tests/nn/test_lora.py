@@ -374,6 +374,14 @@ def test_attention_is_saved_as_peft_wraps_it_and_an_old_file_counts_its_output_t
         assert np.array_equal(b.get_weights()[f"{ours}.lora_B.weight"], expected)
 
 
+def test_a_file_that_peft_would_read_only_in_part_has_a_type_that_it_refuses(tmp_path):
+    b, _, lora = built(["head", "words.weight"])
+    randomize(b, lora)
+    lora.save(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["peft_type"] == "ONNX_LORA"
+    assert np.array_equal(loaded(tmp_path, ["head", "words.weight"]), b.run(lora.outputs, IDS))
+
+
 def test_a_file_of_a_model_that_wraps_this_one(saved):
     edit_tensors(saved[0], lambda arrays: {k.replace(".layers", ".bert.layers"): v for k, v in arrays.items()})
     assert np.array_equal(loaded(saved[0]), saved[1])

@@ -1,7 +1,7 @@
 """An adapter's two factors, and the copies of a model that have them beside its products, or merged into them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -147,11 +147,13 @@ def merged(graph: Graph, outputs: Mapping[str, Value], adapters: Mapping[Product
             "Or save the adapters, load them on the float model, merge there, and quantize the result."
         )
     products = {product.node: product for product in adapters}
-    made: dict[tuple[Adapter, bool, np.dtype[Any]], Value] = {}
+    made: dict[Hashable, Value] = {}
 
     def replace(original: Node, node: Node) -> None:
         if product := products.get(original):
-            key = adapters[product], product.is_transposed, product.operand.dtype
+            assert product.weight
+            layout = product.weight.is_transposed, product.is_transposed, product.operand.dtype
+            key = adapters[product], product.weight.identity, layout
             if key not in made:
                 made[key] = _merged_weight(product, adapters[product])
             node.inputs = (*node.inputs[: product.index], made[key], *node.inputs[product.index + 1 :])

@@ -19,6 +19,8 @@ Factors = dict[str, tuple[Array, Array]]  # A and B, by the adapter's name
 
 _TENSORS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _VERSION = "0.22.0"  # earlier ones apply the adapter of a MultiheadAttention's out_proj twice
+# If only some adapters are named after a module, peft would pass over the others in silence. It refuses this type.
+_NOT_FOR_PEFT = "ONNX_LORA"
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(\.default)?\.weight")
 # Settings with which peft computes something else from the same tensors, or changes the base model.
@@ -45,11 +47,12 @@ class AdapterFile:
         return float(alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank))
 
 
-def write(path: str | os.PathLike[str], factors: Factors, settings: Mapping[str, Any]) -> None:
+def write(path: str | os.PathLike[str], factors: Factors, settings: Mapping[str, Any], is_partly_named: bool) -> None:
     """Writes a folder, or for a path that ends in .safetensors one file, which holds the config too."""
     tensors, config_path = _paths(Path(path))
+    kind = _NOT_FOR_PEFT if is_partly_named else "LORA"
     modules = [name for name in factors if _wrapped(name, factors) == name]
-    text = json.dumps({"peft_type": "LORA", "peft_version": _VERSION, **settings, "target_modules": modules}, indent=2)
+    text = json.dumps({"peft_type": kind, "peft_version": _VERSION, **settings, "target_modules": modules}, indent=2)
     arrays = {
         f"{_PREFIX}{_wrapped(name, factors)}.lora_{letter}.weight": array
         for name, pair in factors.items()
@@ -119,7 +122,7 @@ def _config(path: Path, text: str | bytes) -> dict[str, Any]:
     except (TypeError, ValueError, re.error) as error:
         raise CheckpointError(f"The config in {str(path)!r} is damaged ({error}). Use a whole copy.") from None
     variants = [key for key in _VARIANTS if config.get(key)]
-    variants += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
+    variants += ["peft_type"] * (config.get("peft_type", "LORA") not in ("LORA", _NOT_FOR_PEFT))
     variants += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
     if variants:
         raise CheckpointError(

@@ -23,7 +23,7 @@ from builder._util.errors import BuildError, CheckpointError
 from builder.nn._lora import files
 from builder.nn._lora.adapters import Adapter, adapted, merged
 from builder.nn._lora.products import Product, find_products
-from builder.nn._lora.targets import adapter_names, choose
+from builder.nn._lora.targets import adapter_names, choose, is_module_path
 from verify._exports import Array
 
 Outputs = TypeVar("Outputs", Value, Mapping[str, Value], Sequence[Value])
@@ -148,7 +148,9 @@ class LoRA(Generic[Outputs]):
         arrays = self._graph.weights.arrays
         factors = {name: (arrays[each.a.name], arrays[each.b.name]) for name, each in self._adapters.items()}
         alpha = int(self._alpha) if self._alpha.is_integer() else self._alpha
-        files.write(path, factors, {"r": self._rank, "lora_alpha": alpha, "lora_dropout": self._dropout})
+        settings = {"r": self._rank, "lora_alpha": alpha, "lora_dropout": self._dropout}
+        named = {is_module_path(adapter.name, product) for product, adapter in self._products.items()}
+        files.write(path, factors, settings, is_partly_named=len(named) > 1)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the adapters by those that `save` or peft wrote. For a file with another alpha, B is rescaled.

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from builder._ir import public_nodes
 from builder._ir.value import Value
 from builder._ir.walk import Live
@@ -13,6 +15,8 @@ from builder._util.errors import BuildError
 from builder._util.origin import before_quantization
 from builder.nn._lora.products import Product
 
+# The names of weights into which PyTorch's old exporter or onnxruntime has folded a batch norm or a factor.
+_FOLDED = re.compile(r"onnx::Conv_|Conv(Bn|Mul)Fusion|MatMulBnFusion")
 _MAX_LISTED = 8
 
 
@@ -25,8 +29,14 @@ def adapter_names(products: Sequence[Product], live: Live) -> dict[Product, str]
     members: dict[str, dict[Hashable, list[Product]]] = defaultdict(lambda: defaultdict(list))
     for product in products:
         weight, module = product.weight, _module(product, tables)
+        if module and _is_folded(product):  # the adapter then means something else than the module's in peft
+            module += ".folded"
         key = (weight.identity, weight.is_transposed != product.is_transposed) if weight else product
         members[module][key].append(product)
+    for module, groups in members.items():
+        calls = [product for group in groups.values() for product in group]
+        if module and len(groups) > 1 and _read_copies(calls):
+            members[module] = {module: calls}
     names: dict[Product, str] = {}
     taken = {module for module, groups in members.items() if module and len(groups) == 1}
     for module, groups in members.items():
@@ -62,6 +72,30 @@ def choose(names: dict[Product, str], targets: Sequence[str], live: Live) -> dic
             + f"\nNarrow the targets, or leave a product out with one such as {'!' + refused[0][1]!r}."
         )
     return chosen
+
+
+def _read_copies(products: Sequence[Product]) -> bool:
+    """Whether a module's products are its calls, each with a copy of one weight, as a quantized export may have.
+
+    The copies are equal, or the exporter has given each call a layer of its own.
+    """
+    if len({(product.shape, product.is_transposed) for product in products}) > 1:
+        return False
+    first, *others = [product.weight.source._array if product.weight else None for product in products]
+    are_equal = first is not None and all(other is not None and np.array_equal(first, other) for other in others)
+    return are_equal or len({product.node.origin.layer for product in products}) == len(products)
+
+
+def is_module_path(name: str, product: Product) -> bool:
+    """Whether an adapter has the name of a module, under which peft could find it."""
+    owners = [tensor._graph.metadata.module_of(tensor) for tensor in _tensors(product)]
+    return name in (public_nodes.Node(product.node).module, *owners)
+
+
+def _is_folded(product: Product) -> bool:
+    notes = product.node.source.metadata_props if product.node.source else ()
+    calls = [note.value for note in notes if note.key == "pkg.torch.onnx.fx_node"]
+    return bool(_FOLDED.match(_weight_name(product))) or any(re.search(r"aten\.\w*batch_norm", call) for call in calls)
 
 
 def _module(product: Product, tables: set[Value]) -> str:
