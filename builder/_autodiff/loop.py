@@ -17,6 +17,7 @@ from builder._ir.array import core, shapes
 from builder._ir.node import Body, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._ops.assertions import runtime_assert
 from builder._ops.cotangents import add, cotangent_type, zeros_like
 from builder._ops.scatter_add import place_along, scatter_along
 from builder._ops.versions import Unsupported
@@ -195,9 +196,13 @@ class _BackwardLoop:
         in_order = gather.operands[1] is self._index
         count = core.dims(rows)[0] if in_order else indices.size
         rows = shapes.move_axis(rows, 0, axis).reshape([*sizes[:axis], count, *sizes[axis + 1 :]])
-        if in_order:
-            return rows if core.same_shape(rows, gather.x) else place_along(rows, 0, axis, sizes[axis])
-        return scatter_along(rows, indices.ravel(), axis, sizes[axis], repeats=True)
+        if not in_order:
+            return scatter_along(rows, indices.ravel(), axis, sizes[axis], repeats=True)
+        if core.same_shape(rows, gather.x):
+            return rows
+        problem = "The loop runs more iterations than the tensor that it indexes has rows. Run fewer."
+        checked = runtime_assert(core.length(rows, axis) > sizes[axis], problem, rows)
+        return place_along(checked, 0, axis, sizes[axis])
 
 
 def _factors(products: Sequence[Product]) -> list[Value]:

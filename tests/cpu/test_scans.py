@@ -141,3 +141,11 @@ def test_a_step_refuses_a_length_out_of_range(b, length):
     trainer = Trainer(nn.GRU(2, batch_first=True)(x, lengths=lengths)[0].sum(), optim.SGD(0.1))
     with pytest.raises(FeedError, match="length"):
         trainer.step({"x": sample(2, 3, 3, dtype="float32"), "lengths": [2, length]})
+
+
+def test_a_gradient_alone_refuses_more_iterations_than_rows(b):
+    x = b.input("x", "float32", ["T"])
+    with b.loop(3, carry=[0.0]) as loop:
+        loop.yield_(loop.carried[0] + x[loop.index])
+    with pytest.raises(FeedError, match="more iterations"):
+        b.run(b.grad(loop.result(), x), {"x": [1, 2]})
