@@ -46,7 +46,7 @@ def bind_constants(written: Writer, options: Any) -> tuple[dict[str, Value], lis
         packers = [node for node in readers[name] if _packs_its_weights(node)]
         if _is_worth_feeding(constant._array) and len(packers) < len(readers[name]):
             fed[name] = constant
-            # A backward pass reads the weight too. A packed copy would double its memory, to save an eighth of a step.
+            # A backward pass reads the weight too. A packed copy would double its memory, to save a part of a step.
             packers = [node for node in packers if node.op_type != "MatMulNBits"]
             graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
             if not packers:
