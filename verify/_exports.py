@@ -8,7 +8,7 @@ from verify._files import BINARY_START, DECODE_ERRORS, ModelFile, ModelOrPath, d
 from verify._findings import report
 from verify._model.declared import ir_version_with
 from verify._model.order import outer_names
-from verify._model.providers import CPU, NO_ADAPTER, WEBGPU, require_provider
+from verify._model.providers import CPU, NO_ADAPTER, WEBGPU, require_kernels, require_provider
 from verify._node import verify_node
 from verify._packed import raw_data
 from verify._patterns import CALL, SENSITIVE, magnified_tails
@@ -106,6 +106,7 @@ __all__ = [
     "read_model",
     "read_windows",
     "report",
+    "require_kernels",
     "require_provider",
     "shapes_differ",
     "stored_tensors",

@@ -15,7 +15,7 @@ from attrs import asdict
 
 import verify
 from builder._cli._terminal import FAULTY, UNREADABLE, complain, printable, say
-from verify._exports import NEWEST_OPSET, RULES, suggestion
+from verify._exports import NEWEST_OPSET, RULES, require_kernels, suggestion
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help="a model, binary or in one of onnx's text formats")
     add("--shape", type=_shape, action="append", default=[], metavar="NAME=1,3,32,32", help="pin an input's sizes")
     add("--opset", type=_opset, metavar="N", help="also report what a device lacks that stops at this opset")
+    add("--provider", type=_provider, metavar="NAME", help="also report the nodes that this provider has no kernel for")
     add("--ignore", type=_rules, action="extend", default=[], metavar="RULE", help="leave out a rule, or 'conv.*'")
     add("--strict", action="store_true", help="fail on warnings too")
     add("--json", action="store_true", help="print the findings as JSON")
@@ -33,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     for file in arguments.files:
         findings, failure = [], None
         try:
-            found = verify.check(file, input_shapes=dict(arguments.shape), opset=arguments.opset)
+            found = verify.check(
+                file, input_shapes=dict(arguments.shape), opset=arguments.opset, provider=arguments.provider
+            )
         except ValueError as error:  # the file is unreadable, or lacks an input that --shape names
             failure = str(error) if isinstance(error, verify.ModelFileError) else f"{printable(file)}: {error}"
             complain(failure)
@@ -72,6 +75,14 @@ def _opset(text: str) -> int:
     if text not in map(str, range(1, NEWEST_OPSET + 1)):
         raise argparse.ArgumentTypeError(f"{text!r} is no opset. Choose from 1 to {NEWEST_OPSET}.")
     return int(text)
+
+
+def _provider(text: str) -> str:
+    try:
+        require_kernels(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _rules(text: str) -> list[str]:

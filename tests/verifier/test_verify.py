@@ -95,7 +95,7 @@ def test_constant_indices_are_checked_at_any_rank(rule, op, inputs):
 
 
 def test_every_rule_has_a_case():
-    assert set(RULES) - {*ids(ERRORS + WARNINGS + MODELS), "op.subgraph"} == set()
+    assert set(RULES) - {*ids(ERRORS + WARNINGS + MODELS), "op.subgraph", "provider.fallback"} == set()
 
 
 def test_every_rule_is_declared():

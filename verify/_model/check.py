@@ -13,6 +13,8 @@ from verify._files import ModelOrPath, read_model
 from verify._findings import Finding
 from verify._model.declared import bounded, check_declaration
 from verify._model.functions import register_functions
+from verify._model.kernels import check_opset
+from verify._model.providers import require_kernels
 from verify._model.scope import UNKNOWN, KnownValue, Run, Scope, domain_of, without_duplicates
 from verify._model.target import check_imported_opset
 from verify._model.text import check_text
@@ -34,6 +36,7 @@ def check(
     *,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     opset: int | None = None,
+    provider: str | None = None,
 ) -> list[Finding]:
     """Finds everything that is wrong with a model, without running it.
 
@@ -41,13 +44,16 @@ def check(
         model_or_path: A ModelProto, or the path of a model's file.
         input_shapes: Sizes to assume for inputs, as in `{"x": [1, 3, 32, 32]}`. None leaves a size as declared.
         opset: Also reports what would fail on a device that has only the standard ops up to this opset.
+        provider: Also reports each node that this execution provider of the installed onnxruntime has no kernel for,
+            as in "CPUExecutionProvider". Only this imports onnxruntime.
 
     Returns:
         A `Finding` for each error and warning. The list is empty for a sound model.
 
     Raises:
         ModelFileError: The file, or one of its data files, cannot be read.
-        ValueError: `opset` does not exist, or `input_shapes` names no input or holds an invalid size.
+        ValueError: `opset` does not exist, `provider` is not installed or lists no kernels, or `input_shapes` names
+            no input or holds an invalid size.
         TypeError: `model_or_path` is neither a model nor a path, or `input_shapes` is not a dict.
 
     Example:
@@ -61,17 +67,20 @@ def check(
     """
     if opset is not None and not (_is_int(opset) and 1 <= opset <= NEWEST_OPSET):
         raise ValueError(f"opset is {opset!r}. Choose from 1 to {NEWEST_OPSET}.")
+    if provider is not None:
+        require_kernels(provider)
     file = read_model(model_or_path)
     model, pins = file.proto, _read_pins(file.proto.graph, input_shapes or {})
     opsets = {domain_of(entry): entry.version for entry in model.opset_import}
     if not opsets and 0 < model.ir_version < 3:
         opsets[""] = 1
     ir_version = model.ir_version if model.ir_version > 0 else onnx.IR_VERSION
-    scope = Scope(Run(file, ir_version, opsets, opset and int(opset), pinned=bool(pins)), opsets)
+    scope = Scope(Run(file, ir_version, opsets, opset and int(opset), pinned=bool(pins), provider=provider), opsets)
 
     _check_header(scope, model)
     register_functions(scope, model)
     walk_graph(scope, model.graph, _inputs(scope, model.graph, pins))
+    scope.run.provider = None  # a function that nothing calls needs no kernels
     for key, function in scope.run.functions.items():
         if key not in scope.run.visited:
             walk_function(scope, "", function, [UNKNOWN] * len(function.input), None)
@@ -100,6 +109,7 @@ def _check_header(scope: Scope, model: ModelProto) -> None:
         problem = f"The installed onnx knows IR versions up to {onnx.IR_VERSION}, not {model.ir_version}."
         scope.report("model", "model.unchecked", problem, "Upgrade onnx, or correct ir_version.")
     check_imported_opset(scope)
+    check_opset(scope)
 
 
 def _read_pins(graph: GraphProto, given: Mapping[str, Sequence[int | None]]) -> dict[str, list[int | None]]:

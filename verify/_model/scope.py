@@ -58,6 +58,8 @@ class Run:
     opsets: Mapping[str, int] = Factory(dict)
     target: int | None = None
     pinned: bool = False
+    provider: str | None = None
+    constants: set[Hashable] = Factory(set)  # the keys of the values that onnxruntime folds, if there is a provider
     functions: dict[FunctionKey, FunctionProto] = Factory(dict)
     unfollowed: set[FunctionKey] = Factory(set)  # their calls are passed over
     visited: set[FunctionKey] = Factory(set)
@@ -73,6 +75,7 @@ class Scope:
     notes: list[Note] = Factory(list)
     values: dict[str, KnownValue] = Factory(dict)
     node_outputs: Set[str] = frozenset()  # the names of all outputs of its nodes, whether walked yet or not
+    outputs: Set[str] = frozenset()  # the names of the outputs of a graph
     parent: Scope | None = None
 
     function: FunctionProto | None = None

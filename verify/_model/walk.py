@@ -10,7 +10,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfo
 
 from verify._catalogue import error, warning
 from verify._findings import ModelFileError, VerifyError
-from verify._model import functions, names, target
+from verify._model import functions, kernels, names, target
 from verify._model.declared import bounded, reconcile
 from verify._model.order import node_paths, topological_order
 from verify._model.runtime import check_patterns
@@ -36,7 +36,7 @@ _EXPERIMENTAL = {"ATen", "Affine", "ConstantFill", "Crop", "DynamicSlice", "GRUU
 _EXPERIMENTAL |= {"ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"}
 # The rules whose outcome does not depend on sizes.
 _STRUCTURAL = re.compile(
-    r"(model|function|target)\.|graph\.(?!declared_shape)|subgraph\.(in|out)puts|if\.dtypes|op\.(?!infer|negative|size)"
+    r"(model|function|target|provider)\.|graph\.(?!declared_shape)|subgraph\.(in|out)puts|if\.dtypes|op\.(?!infer|negative|size)"
 )
 
 
@@ -111,6 +111,10 @@ class Subgraphs:
         elif _within_depth(scope, path):
             misdeclared = _misdeclared(self._inputs)
             types = walk_graph(scope, graph, [KnownValue(type_, misdeclared=misdeclared) for type_ in inputs])
+        condition = self._inputs[0].type if name.endswith("_branch") and self._inputs else None
+        if condition and condition.numbers and bool(condition.numbers[0]) != (name == "then_branch"):
+            # onnxruntime folds this branch away, so it needs no kernels.
+            scope.notes = [note for note in scope.notes if not note.finding.rule.startswith("provider.")]
         notes = scope.notes if reached else _unreached(scope)
         if name.endswith("_branch") and self.computed(0) is None:
             notes = [evolve(note, certain=False) for note in notes]
@@ -151,9 +155,13 @@ def _walk_nodes(
     nodes = list(protos)
     paths = node_paths(scope, nodes)
     scope.node_outputs = {name for node in nodes for name in node.output}
+    scope.outputs = outputs
     for index in topological_order(scope, nodes, paths):
         node, path = nodes[index], paths[index]
         inputs = [names.read(scope, path, name) for name in node.input]
+        if scope.run.provider:
+            kernels.note_constants(scope, inputs)
+        folded = scope.run.provider and kernels.is_folded(scope, node, inputs)
         (types, attrs), misdeclared = _node_types(scope, path, node, inputs), _misdeclared(inputs)
         literal = node.op_type == "Constant" and not any(a.ref_attr_name for a in node.attribute)
         for name, type_ in zip_longest(node.output, types[: len(node.output)]):
@@ -167,6 +175,8 @@ def _walk_nodes(
                     known = evolve(known, op=CALL)
                 known = reconcile(scope, path, declared[name], known) if name in declared else known
                 names.define_result(scope, path, name, known)
+                if folded:
+                    scope.run.constants.add(known.key)
 
 
 def _node_types(scope: Scope, path: str, node: NodeProto, inputs: Sequence[KnownValue]) -> tuple[Types, _Attributes]:
@@ -195,6 +205,9 @@ def _node_types(scope: Scope, path: str, node: NodeProto, inputs: Sequence[Known
         scope.report(path, "op.experimental", problem, "Write it in standard ops.")
     elif 1 <= scope.opsets.get("", 0) <= NEWEST_OPSET:
         types, attrs = _standard_types(scope, path, node, inputs, attributes, subgraphs)
+    is_faulty = not domain and attrs is None and key is None
+    if scope.run.provider and key not in scope.run.functions and attributes is not None and not is_faulty:
+        kernels.check_kernel(scope, path, node, inputs, types, attributes, walk_function)
     scope.notes += subgraphs.finish()
     return types, attrs
 

@@ -1,5 +1,6 @@
 """What only a whole model can get wrong."""
 
+import onnx
 from onnx import AttributeProto, ModelProto, TensorProto, helper
 
 from rule_cases.parsing import function, graph, parse
@@ -57,6 +58,7 @@ LATIN = main("QQ = Neg (x)", "QQ").SerializeToString().replace(b"QQ", b"\xe9\xe9
 LATIN_NODE = main("[QQ] y = Neg (x)").SerializeToString().replace(b"QQ", b"\xe9\xe9")
 POOLING = "g (float[1, 1, 8] x) => (y) { y = AveragePool <kernel_shape = [2], dilations = [2]> (x) }"
 PADDING = 'g (float[4] x, int64[2] p) => (y) { y = Pad <mode = "wrap"> (x, p) }'
+CPU = {"provider": "CPUExecutionProvider"}
 
 MODELS = [
     ("model.graph", "no graph", ModelProto()),
@@ -134,6 +136,8 @@ MODELS = [
     ("function.call", "2 inputs", main("y = my.F (x, x)", functions=F)),
     ("function.attribute", "'k'", main(CALL, functions=function("F (a) => (b) { b = Elu <alpha: float = @k> (a) }"))),
     ("function.opset", "Softmax", main(CALL, functions=function(SOFTMAX, 12))),
+    ("provider.opset", "up to 28", main(opset=29, ir=onnx.IR_VERSION), CPU),
+    ("provider.kernel", "Neg of bfloat16", parse("g (bfloat16[2] x) => (y) { y = Neg (x) }"), CPU),
     ("target.opset", "imports opset 21", main(), {"opset": 11}),
     ("target.domain", "'my'", main("y = my.Custom (x)", opset=11), {"opset": 11}),
     ("target.domain", "local function", main(CALL, functions=F, opset=13), {"opset": 13}),
