@@ -17,10 +17,11 @@ from builder._ir.value import Value
 from builder._onnx.convert import write
 from builder._onnx.writer import Writer
 from builder._runtime.constants import bind_constants, expand_weights_late, store_outside
+from builder._runtime.missing_kernels import missing_kernel
 from builder._runtime.ort_values import from_ort_value, is_narrow, to_ort_value
 from builder._runtime.providers import is_cpu, name_of, uses_webgpu
 from builder._runtime.subgraph_constants import has_subgraphs, localize_constants
-from builder._runtime.webgpu.faults import avoid_faults
+from builder._runtime.webgpu.faults import DISABLED_OPTIMIZERS, avoid_faults
 from builder._runtime.webgpu.forms import webgpu_forms
 from builder._runtime.widening import widen
 from builder._util.errors import ConversionError, FeedError, RunError
@@ -60,6 +61,7 @@ def open_session(model: onnx.ModelProto, options: Any, providers: Any, tuned: bo
     disabled = ["CommonSubexpressionElimination"] * tuned
     if not is_cpu(providers) and has_subgraphs(model):
         disabled.append("ConstantFolding")  # it would make new initializers for the subgraphs to share
+    disabled += DISABLED_OPTIMIZERS if uses_webgpu(providers) else []
     session = onnxruntime.InferenceSession(
         model.SerializeToString(),
         options,
@@ -119,7 +121,7 @@ class Session:
         try:
             self._session = open_session(written.model, options, providers, tuned)
         except Exception as error:  # onnxruntime's errors have no base class of their own
-            raise explained("load", error, self._nodes) from None
+            raise missing_kernel(written, error) or explained("load", error, self._nodes) from None
 
     def run(self, arrays: Mapping[str, Array]) -> list[Array]:
         feeds: dict[str, Any] = {**arrays, **{name: value._array for name, value in self.constants.items()}}

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
@@ -54,3 +55,19 @@ print(all(os.sched_getaffinity(int(thread)) == allowed for thread in os.listdir(
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux's affinity masks")
 def test_threads_stay_within_the_affinity_mask():
     assert subprocess.check_output([sys.executable, "-c", ON_ONE_CORE], text=True).split() == ["True"]
+
+
+def test_webgpu_without_its_package_names_the_extra(b, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
+    with pytest.raises(RunError, match=r"onnxwright\[gpu\]"):
+        Trainer(b.param("w", 1.0), optim.SGD(), providers=["WebGpuExecutionProvider"])
+
+
+def test_webgpu_without_an_adapter_says_so(b, monkeypatch):
+    plugin = SimpleNamespace(get_library_path=str)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    monkeypatch.setattr(onnxruntime, "register_execution_provider_library", lambda name, path: None)
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", plugin)
+    with pytest.raises(RunError, match="no GPU adapter"):
+        b.run(b.constant(1.0), providers=["WebGpuExecutionProvider"])
