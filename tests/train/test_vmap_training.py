@@ -32,6 +32,10 @@ def padded(b, layer, x):
     return layer(x.pad([1, 1], x[0]))
 
 
+def slope(b, layer, x):
+    return b.grad(split(b, layer, x).tanh().sum(), [x])[0]
+
+
 def trained(function, mapped):
     b, layer = Builder(), nn.Linear(4)
     x = b.input("x", "float32", ["N", 4])
@@ -43,7 +47,7 @@ def trained(function, mapped):
     return b, logits, loss, Trainer(loss, optim.Adam(lr=0.05))
 
 
-@pytest.mark.parametrize("function", [split, trips, masked, padded])
+@pytest.mark.parametrize("function", [split, trips, masked, padded, slope])
 def test_fit_evaluate_and_predict(function):
     (b, logits, loss, trainer), (twin, _, _, by_row) = trained(function, True), trained(function, False)
     trainer.fit(DATA, batch_size=5, shuffle=False)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ir.walk import Live, reachable
+from builder._ir.walk import Live, passed_to, reachable
 from builder._ops import traits
 from builder._train.data.axes import Axes, indexed_sizes, pooled_sizes
 from builder._train.data.reductions import reduce_op_of
@@ -44,6 +44,8 @@ class RowDependence:
 
     def may_have_rows(self, value: Value) -> bool:
         shape = value._type.shape
+        if shape is None and value._node and value._node.branches and value.name.endswith(".kept"):
+            return any(map(self.may_have_rows, passed_to(value)))  # it may be a weight that a backward pass reads
         opaque = shape is None or any(map(self._axes.is_opaque, shape))
         return bool(self.row_axes(value)) or (opaque and value in self.row_dependent)
 
