@@ -192,6 +192,19 @@ def test_a_network_for_any_size(place, opset):
     assert run_model(model, feeds | trainer.state())["loss"] == pytest.approx(trainer.step(feeds), rel=1e-5)
 
 
+@pytest.mark.parametrize("batch", [3, "N"])
+@pytest.mark.parametrize("width", [5, "W"])
+def test_a_large_batch_is_taken_image_by_image(b, monkeypatch, batch, width):
+    monkeypatch.setattr(shifts, "_LARGE_IMAGE", 10)
+    monkeypatch.setattr(shifts, "_LARGE_BATCH", 250)
+    window, w = Window(3, 1, 1, 1, 1, "NOTSET", False), sample(3, 2, 3, 3, dtype="float32")
+    y = b.input("x", "float32", [batch, 2, 4, width]).conv(b.param("w", w), pads=[1] * 4)
+    loss = (y * b.input("g", "float32", y.shape)).sum()
+    for rows in [3, 2, 0] if batch == "N" else [3]:
+        x, g = sample(rows, 2, 4, 5, dtype="float32"), sample(rows, 3, 4, 5, dtype="float32", seed=1)
+        assert_near(step(b, loss, {"x": x, "g": g})[2]["w"], correlation(x, w, g, [window] * 2)[2])
+
+
 def test_no_rows_and_bad_pixels(b):
     trainer, before = Trainer(segmenter(b, "root"), optim.SGD(1)), b.get_weights()
     assert trainer.step(pictures(0, 4, 4)) == 0
