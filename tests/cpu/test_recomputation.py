@@ -32,7 +32,7 @@ def tuned_ops(b, loss):
     """The ops of the tuned gradient."""
     with b._graph.marking("backward"):
         gradients = b.grad(loss, b.params.values(), seed := b.input("seed", "float32", []))
-    copy, _ = tune(b._graph, [loss, *gradients], Live(gradients).downstream([seed]))
+    copy, _ = tune(b._graph, [loss, *gradients], Live(gradients).downstream([seed]), for_cpu=True)
     return [node.op for node in Live(copy.outputs).nodes]
 
 
