@@ -105,6 +105,14 @@ def test_each_group_of_a_transposed_convolution_has_its_own_bias(b, runtime, fil
     assert_allclose(load(runtime, b.to_onnx({"y": y}))({"x": x})["y"], expected + bias[:, None], atol=1e-5)
 
 
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_reversed_rnn_starts_at_the_last_step(b, runtime):
+    x, one = sample(3, 2, 1, dtype="float32"), np.ones((1, 1, 1), np.float32)
+    y = b.op.RNN(b.input("x", "float32", [3, "N", 1]), one, one, direction="reverse", hidden_size=1)[0]
+    found = load(runtime, b.to_onnx({"y": y}))({"x": x})["y"]
+    assert_allclose(found[0, 0], np.tanh(x[0] + np.tanh(x[1] + np.tanh(x[2]))), atol=1e-5)
+
+
 def test_a_file_that_is_only_converted_does_not_grow(b):
     model = b.to_onnx({"y": _loop(b, _branch(b, b.input("x", "float32", ["N", 4])))})
     assert op_types(builder.convert(model)) == op_types(model)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from builder._ir.array import core
+from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
@@ -38,23 +38,22 @@ def _conv_as_product(node: Node) -> Rewritten:
 
 
 def _recurrent(node: Node) -> Rewritten:
-    """With a symbolic batch, tract cannot make zero states, nor give an LSTM's second direction its cell state."""
+    """tract runs a reversed node forwards, and cannot make zero states for a symbolic batch."""
     x, r = node.x, node.operands[2]
-    if x.shape is None or r.shape is None or node.attr("layout") or isinstance(x.shape[1], int):
+    if x.shape is None or r.shape is None or node.attr("layout"):
         return None
-    (directions, _, hidden), states = core.dims(r), (5, 6) if node.op == "LSTM" else (5,)
-    zeros = core.full(x._graph, [directions, core.dims(x)[1], hidden], 0, x.dtype)
-    inputs = [node.input(at) for at in range(max(len(node.inputs), states[-1] + 1))]
-    inputs = [zeros if given is None and at in states else given for at, given in enumerate(inputs)]
-    if node.op != "LSTM" or directions != 2 or any(name.startswith("activation") for name in node.attrs):
+    (directions, _, hidden), batch = core.dims(r), core.dims(x)[1]
+    inputs = [node.input(at) for at in range(max(len(node.inputs), 7 if node.op == "LSTM" else 6))]
+    if not isinstance(batch, int) and isinstance(directions, int):
+        zeros = core.full(x._graph, [1, batch, hidden], 0, x.dtype)
+        zeros = op("Concat", *[zeros] * directions, axis=0) if directions > 1 else zeros  # or tract slices them wrongly
+        inputs[5:7] = [zeros if given is None else given for given in inputs[5:7]]
+    elif node.attr("direction") != "reverse":
+        return None
+    if node.attr("direction") != "reverse" or inputs[4] is not None:
         return emit_again(node, inputs)
-
-    def side(index: int, direction: str) -> Sequence[Value]:
-        own = [each if each is None or at in (0, 4) else each[index : index + 1] for at, each in enumerate(inputs)]
-        return emit_again(node, own, direction=direction)
-
-    pairs = zip(side(0, "forward"), side(1, "reverse"), strict=True)
-    return [op("Concat", *pair, axis=0 if at else 1) for at, pair in enumerate(pairs)]
+    y, *states = emit_again(node, [shapes.flip(x), *inputs[1:]], direction=None)
+    return [shapes.flip(y), *states]
 
 
 def _ungrouped(node: Node) -> Rewritten:
