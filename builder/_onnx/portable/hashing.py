@@ -41,7 +41,8 @@ def _shifted(x: Value, count: int, opset: int) -> Value:
     """A logical shift to the right, however a runtime rounds a quotient."""
     if opset >= 18:
         return op("BitwiseAnd", op("Div", op("BitwiseAnd", x, -(2**count)), 2**count), 2 ** (32 - count) - 1)
-    # The quotient is the floor or one more. With Casts of the comparisons, tract takes exponential time to load this.
-    quotient = op("Div", x, 2**count)
-    floor = op("Where", x - quotient * 2**count < 0, quotient - 1, quotient)
-    return op("Where", x < 0, floor + 2 ** (32 - count), floor)
+    # The quotient is the floor or one more, and the remainder tells which. Comparisons would make tract's loader hang.
+    centred = x + -(2**31)  # the unsigned number less 2**31
+    quotient = op("Div", centred, 2**count)
+    is_floor = op("Div", centred - quotient * 2**count + 2**count, 2**count)
+    return quotient + is_floor + (2 ** (31 - count) - 1)
