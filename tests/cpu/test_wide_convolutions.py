@@ -5,12 +5,13 @@ from itertools import product
 
 import numpy as np
 import pytest
-from helpers import op_types, run_model, sample
+from helpers import run_model, sample
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sessions import lowered_ops
 
-from builder import Builder, NonFiniteError, Trainer, losses, nn, optim
+from builder import Builder, NonFiniteError, RunError, Trainer, losses, nn, optim
 from builder._cpu import convolution, pooling
 from builder._cpu.nchw import blocked, shifts
 from verify._window import Window
@@ -137,7 +138,7 @@ def test_drawn_pools_with_ties(drawn, pool, relu, symbolic):
         dx[where] = g[place] * shares * (seen > 0 if relu else 1)
     assert loss == pytest.approx(expected, abs=1e-3)
     assert_near(gradients["shift"], dx.sum(0))
-    assert not {"MaxPool", "AveragePool"} & set(op_types(trainer.step_model()))
+    assert not {"MaxPool", "AveragePool"} & set(lowered_ops(trainer))
 
 
 @pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
@@ -153,7 +154,7 @@ def test_a_softmax_at_each_pixel(b, op, symbolic):
     g = g * p if op == "Softmax" else g
     assert_near(gradients["shift"][:3], (g - p * g.sum(1, keepdims=True)).sum(0))
     assert_array_equal(gradients["shift"][3], 0)
-    assert op not in op_types(trainer.step_model())
+    assert op not in lowered_ops(trainer)
 
 
 def segmenter(b, place):
@@ -203,6 +204,25 @@ def test_a_large_batch_is_taken_image_by_image(b, monkeypatch, batch, width):
     for rows in [3, 2, 0] if batch == "N" else [3]:
         x, g = sample(rows, 2, 4, 5, dtype="float32"), sample(rows, 3, 4, 5, dtype="float32", seed=1)
         assert_near(step(b, loss, {"x": x, "g": g})[2]["w"], correlation(x, w, g, [window] * 2)[2])
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_automatic_pads(b, auto_pad, symbolic):
+    x, w, g = (sample(*shape, dtype="float32") for shape in [(2, 3, 7), (4, 3, 4), (2, 4, 7)])
+    y = image_of(b, x, symbolic).conv(b.param("w", w), auto_pad=auto_pad)
+    pads = (1, 2) if auto_pad == "SAME_UPPER" else (2, 1)
+    expected, dx, dw = correlation(x, w, g, [Window(4, 1, 1, *pads, "NOTSET", False)])
+    _, loss, gradients = step(b, (y * g).sum(), {"x": x})
+    assert loss == pytest.approx((expected * g).sum(), abs=1e-3)
+    assert_near(gradients["w"], dw)
+    assert_near(gradients["shift"], dx.sum(0))
+
+
+def test_too_few_channels_fail_the_step(b):
+    y = b.input("x", "float32", ["N", "C", 4, 4]).conv(b.param("w", sample(16, 16, 3, 3, dtype="float32")))
+    with pytest.raises(RunError, match="Conv"):
+        Trainer(y.sum(), optim.SGD()).step({"x": sample(1, 12, 4, 4, dtype="float32")})
 
 
 def test_no_rows_and_bad_pixels(b):

@@ -15,13 +15,15 @@ from attrs import evolve
 from onnx import helper
 
 from builder._ir.array import core, shapes
+from builder._ir.array.core import op
 from builder._ir.dim import size_of
 from builder._ir.foreign import foreign_node
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.families.conv import fixed_windows
 from builder._ops.versions import Rewritten
 from builder._runtime.session import open_session, session_options
-from verify._exports import FLOAT32, Type, Window, read_windows
+from verify._exports import FLOAT32, Type, Window
 
 _DOMAIN = helper.make_opsetid("com.microsoft.nchwc", 1)
 _MAX_WASTE = 1.5  # how many times the products may grow when the channels are padded to whole blocks
@@ -34,18 +36,21 @@ def blocked_convolution(node: Node) -> Rewritten:
     if node.op not in ("Conv", "ConvTranspose") or node.attr("group") != 1 or node.y.dtype != FLOAT32:
         return None
     x, w, *bias = node.operands
-    shape = core.fixed_shape(w)
-    if not shape or len(shape) > 4 or x.shape is None or node.y.shape is None or node.y.shape[1] not in shape[:2]:
-        return None
-    windows = _windows(node, shape[2:])
-    if windows is None or not gains(node.y, shape):
+    # The kernels check no number of channels, so those must be known to agree.
+    known = all(map(core.fixed_shape, [w, *bias])) and all(v.shape and isinstance(v.shape[1], int) for v in (x, node.y))
+    windows = fixed_windows(node) if known else None
+    if windows is None or not w.size:
         return None
     if node.op == "ConvTranspose":
-        w = shapes.flip(w.flatten(2), [1]).reshape(shape).swapaxes(0, 1)
-    if len(windows) == 1:
-        x, windows = x.unsqueeze(2), [Window(1, 1, 1, 0, 0, "NOTSET", False), *windows]
-    y = _convolve(x, w, bias, windows, [1, *node.y.shape[2:]][-2:])
-    return [core.shaped_like(y.squeeze(2) if len(shape) == 3 else y, node.y)]
+        y = _flipped(node, windows)
+    elif not gains(node.y, w.shape):
+        return None
+    elif len(windows) == 1:
+        flat = Window(1, 1, 1, 0, 0, "NOTSET", False)
+        y = _convolve(x.unsqueeze(2), w, bias, [flat, *windows], [1, node.y.shape[2]]).squeeze(2)
+    else:
+        y = (_convolve if len(windows) == 2 else _by_planes)(x, w, bias, windows, core.dims(node.y)[2:])
+    return None if y is None else [core.shaped_like(y, node.y)]
 
 
 @cache
@@ -61,28 +66,49 @@ def block_size() -> int:
     return int(block.shape[1]) if block.shape[1] > 4 else 0
 
 
-def _windows(node: Node, kernel: Sequence[int]) -> list[Window] | None:
-    """The windows of an equal Conv, if none lies wholly in the padding. A ConvTranspose's kernel must be flipped."""
-    windows = read_windows(node.attr, kernel)
-    if windows[0].same:
-        return None
-    if node.op == "ConvTranspose":
-        if node.attr("output_shape") or any(node.attr("output_padding") or ()) or any(w.stride > 1 for w in windows):
-            return None
-        windows = [evolve(w, begin=w.extent - 1 - w.begin, end=w.extent - 1 - w.end) for w in windows]
-    return windows if all(0 <= pad < w.extent for w in windows for pad in (w.begin, w.end)) else None
-
-
 def gains(y: Value, shape: Sequence[Any]) -> bool:
-    """Whether the blocked form is faster for a result and a kernel's shape. One tap is a matrix product already."""
-    size, pixels = math.prod(shape), core.usual_count(y) // max(int(y.shape[1]), 1)
-    if math.prod(shape[2:]) == 1 or pixels < _MIN_PIXELS or pixels * size < _MIN_WORK or not block_size():
+    """Whether the blocked form is faster, for a Conv's result and the shape of its kernel."""
+    if len(shape) > 5 or not _is_large(y, shape) or not block_size():
         return False
-    return _whole_blocks(shape[0]) * _whole_blocks(shape[1]) <= _MAX_WASTE * shape[0] * shape[1]
+    filters, channels = shape[0], shape[1] * math.prod(shape[2:-2])
+    return bool(_whole_blocks(filters) * _whole_blocks(channels) <= _MAX_WASTE * filters * channels)
+
+
+def _is_large(y: Value, shape: Sequence[Any]) -> bool:
+    """A kernel of one tap does not count, since it is a matrix product already."""
+    pixels = core.usual_count(y) // int(y.shape[1])
+    return bool(math.prod(shape[2:]) > 1 and pixels >= _MIN_PIXELS and pixels * math.prod(shape) >= _MIN_WORK)
 
 
 def _whole_blocks(channels: int) -> int:
     return channels + -channels % block_size()
+
+
+def _flipped(node: Node, windows: Sequence[Window]) -> Value | None:
+    """A ConvTranspose as a Conv with the flipped kernel. With few input channels that is faster even without blocks."""
+    x, w, *bias = node.operands
+    channels, filters, *kernel = core.dims(w)
+    if any(node.attr("output_padding") or ()) or any(window.stride > 1 for window in windows):
+        return None
+    if not (gains(node.y, [filters, channels, *kernel]) or (channels < filters and _is_large(node.y, w.shape))):
+        return None
+    back = [evolve(each, begin=each.extent - 1 - each.begin, end=each.extent - 1 - each.end) for each in windows]
+    return op("Conv", x, shapes.flip(w.flatten(2), [1]).reshape(w.shape).swapaxes(0, 1), *bias, **_attributes(back))
+
+
+def _by_planes(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Window], counts: core.Dims) -> Value:
+    """Convolves a volume as a batch of images, whose channels are the planes under one window along the depth."""
+    (batch, channels, _, *sizes), filters, (deep, *flat) = core.dims(x), w.shape[0], windows
+    reads = core.arange(x._graph, counts[0]).unsqueeze(1) * deep.stride + np.arange(deep.kernel) * deep.dilation
+    planes = op("Gather", x.swapaxes(1, 2).pad([(deep.begin, deep.end)], axes=[1]), reads, axis=1)
+    planes = planes.reshape(batch * counts[0], deep.kernel * channels, *sizes)
+    y = _convolve(planes, w.swapaxes(1, 2).reshape(filters, deep.kernel * channels, -1), bias, flat, counts[1:])
+    return y.reshape(batch, counts[0], filters, *counts[1:]).swapaxes(1, 2)
+
+
+def _attributes(windows: Sequence[Window]) -> dict[str, list[int]]:
+    pads = [window.begin for window in windows] + [window.end for window in windows]
+    return {"strides": [w.stride for w in windows], "dilations": [w.dilation for w in windows], "pads": pads}
 
 
 def _convolve(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Window], counts: Sequence[Any]) -> Value:
@@ -92,14 +118,8 @@ def _convolve(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Windo
     # To [filter block, channel block, tap, channel, filter], by two transposes that onnxruntime has fast kernels for.
     w = w.reshape(wide // block, block, -1).swapaxes(1, 2).reshape(-1, block, math.prod(kernel), block).swapaxes(1, 2)
     x = emit("ReorderInput", [_padded(x, 1, -channels % 4)], (batch, deep, *sizes))
-    y = emit(
-        "Conv",
-        [x, w.reshape(wide, deep, *kernel), *(_padded(vector, 0, wide - filters) for vector in bias)],
-        (batch, wide, *counts),
-        strides=[window.stride for window in windows],
-        dilations=[window.dilation for window in windows],
-        pads=[window.begin for window in windows] + [window.end for window in windows],
-    )
+    bias = [_padded(vector, 0, wide - filters) for vector in bias]
+    y = emit("Conv", [x, w.reshape(wide, deep, *kernel), *bias], (batch, wide, *counts), **_attributes(windows))
     return emit("ReorderOutput", [y], (batch, filters, *counts), channels=filters)
 
 
@@ -115,7 +135,5 @@ def emit(op_type: str, inputs: Sequence[Value], shape: tuple[Any, ...], **attrs:
         header.MergeFrom(graph.metadata.header)
         graph.metadata.header = header
     proto = helper.make_node(op_type, [], [], domain=_DOMAIN.domain, **attrs)
-    return graph.add(
-        foreign_node(graph, proto, [*map(graph.read, inputs)], graph.opset, pure=True),
-        [Type(FLOAT32, tuple(map(size_of, shape)))],
-    )[0]
+    node = foreign_node(graph, proto, [*map(graph.read, inputs)], graph.opset, pure=True)
+    return graph.add(node, [Type(FLOAT32, tuple(map(size_of, shape)))])[0]

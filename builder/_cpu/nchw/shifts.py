@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from attrs import evolve
-
 from builder._autodiff.custom import custom_gradient
 from builder._ir import loops
 from builder._ir.array import core
@@ -24,6 +22,7 @@ from builder._ops.families import conv
 from verify._exports import FLOAT32, Window
 
 _LARGE_IMAGE, _LARGE_BATCH = 2**17, 2**23  # elements of the input and the cotangent together
+_FEW_PIXELS = 256  # assumed for a symbolic size: deep in a network, many channels come with small images
 _MAX_ROWS = 7  # shifted copies of the cotangent
 _MAX_COPIES = 2  # the input's copies in one product take about this many times the input's and the cotangent's memory
 
@@ -34,11 +33,10 @@ def with_shifted_gradient(node: Node) -> Value | None:
     is_transposed = node.op == "ConvTranspose"
     if x.dtype != FLOAT32 or x._graph.opset < 11 or node.attr("group") != 1 or not core.fixed_shape(w):
         return None
-    image, result = (node.y, x) if is_transposed else (x, node.y)
-    if not w.size or image.shape is None or result.shape is None:
+    if not w.size or x.shape is None or node.y.shape is None or not isinstance(x.shape[1], int):
         return None
-    windows = _explicit_windows(node, image)
-    if windows is None or not gains(result, w):
+    windows = conv.fixed_windows(node)
+    if windows is None or not gains(x if is_transposed else node.y, w):
         return None
 
     def rule(g: Value) -> list[Value]:
@@ -56,22 +54,10 @@ def phases(x: Value, count: int, run: Any) -> Sequence[Value]:
     return x.reshape(-1, count).T.split(1, 0) if size_of(run) == 1 else x.reshape(-1, count, run).split(1, 1)
 
 
-def _explicit_windows(node: Node, image: Value) -> list[Window] | None:
-    """The windows on `image`, if their pads are fixed and none of them lies wholly in the padding."""
-    windows = conv.windows_of(node)
-    if node.op == "ConvTranspose":
-        if node.attr("output_shape") or windows[0].same:
-            return None
-    else:
-        pairs = map(conv.padding, windows, core.dims(image)[2:])
-        windows = [evolve(w, begin=b, end=e, auto_pad="NOTSET") for w, (b, e) in zip(windows, pairs, strict=True)]
-    fit = all(isinstance(pad, int) and pad < window.extent for window in windows for pad in (window.begin, window.end))
-    return windows if fit else None
-
-
 def gains(result: Value, w: Value) -> bool:
     """Whether this form is faster. Each image gives a product of the kernel's size, which must be small beside it."""
-    pixels = math.prod(size if isinstance(size, int) else 2 * core.USUAL_SIZE for size in result.shape[2:])
+    area = math.prod(result.shape[2:])
+    pixels = area if isinstance(area, int) else _FEW_PIXELS
     return bool(w.size <= 2 * pixels * (w.shape[0] + w.shape[1]))
 
 

@@ -40,6 +40,18 @@ def padding(window: Window, size: Any) -> tuple[Any, Any]:
     return window.split_padding(total * (1 + total // (window.stride + window.extent)))
 
 
+def fixed_windows(node: Node) -> list[Window] | None:
+    """A convolution's windows with explicit pads, if those are fixed and no window lies wholly in them."""
+    windows = windows_of(node)
+    if node.op == "Conv":
+        pairs = list(map(padding, windows, core.dims(ranked_input(node))[2:]))
+        windows = [evolve(w, begin=b, end=e, auto_pad="NOTSET") for w, (b, e) in zip(windows, pairs, strict=True)]
+    elif node.attr("output_shape") or windows[0].same:
+        return None
+    fit = all(isinstance(pad, int) and pad < window.extent for window in windows for pad in (window.begin, window.end))
+    return windows if fit else None
+
+
 def _transposed_padding(node: Node) -> list[tuple[Any, Any]]:
     """What a ConvTranspose trims before and after each axis, with `auto_pad` and `output_shape` worked out.
 
