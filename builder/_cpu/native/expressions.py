@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from builder._ir.array import core
 from builder._ir.node import Node
 from builder._ir.value import Value
 from verify._exports import BOOL, FLOAT32, DType, Shape
@@ -15,6 +16,7 @@ MAX_RANK = 8  # as in runtime.h
 INT32, UINT32 = np.dtype("int32"), np.dtype("uint32")
 C_TYPES = {FLOAT32: "float", BOOL: "uint8_t", INT32: "int32_t", UINT32: "uint32_t"}
 SUMS = "ReduceSum", "ReduceSumSquare", "ReduceMean"
+_MAX_PARTIALS, _MIN_TERMS = 2**15, 64
 
 _ANY = {
     "Identity": "{0}",
@@ -59,7 +61,7 @@ def is_fusible(node: Node) -> bool:
     if node.op in SUMS:
         axes, keeps = summed_axes(node), node.attr("keepdims")
         left = tuple(1 if k in axes else size for k, size in enumerate(shape_of(node.x)) if keeps or k not in axes)
-        return node.y.dtype == FLOAT32 and bool(axes) and shape_of(node.y) == left
+        return node.y.dtype == FLOAT32 and bool(axes) and shape_of(node.y) == left and not _is_shallow(node)
     columns = zip_longest(*(shape_of(x)[::-1] for x in node.operands), fillvalue=1)
     fits = [set(sizes) - {1} for sizes in columns] == [{size} - {1} for size in shape_of(node.y)[::-1]]
     return fits and expression(node, ["x"] * len(node.operands)) is not None
@@ -103,6 +105,12 @@ def scalar(value: Value) -> Any:
 def _is_plain(value: Value) -> bool:
     type_ = value._type
     return type_.dtype in C_TYPES and not type_.containers and type_.shape is not None and len(type_.shape) <= MAX_RANK
+
+
+def _is_shallow(total: Node) -> bool:
+    """Whether a sum adds up a few large tensors. Its partial sums in float64 would cost more than its terms."""
+    results, is_along_rows = core.usual_count(total.y), len(shape_of(total.x)) - 1 in summed_axes(total)
+    return not is_along_rows and results > _MAX_PARTIALS and core.usual_count(total.x) < _MIN_TERMS * results
 
 
 def _cast(node: Node, x: str) -> str | None:
