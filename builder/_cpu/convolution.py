@@ -26,6 +26,7 @@ _SMALL_DIRECT = 3  # the same on small images, where the kernel's gradient is a 
 _COPIES = 12  # of its input and its result that a blocked convolution's step costs, beside the shifted ones
 _THIN = 2  # how much slower than a large product that with a transform's small matrix runs
 _MIN_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
+_FEW_PIXELS = 36, 64  # up to here one matrix for both axes is faster: with few channels, and with many
 _TRAFFIC = 25  # the cost of writing an element and reading it back
 
 
@@ -93,11 +94,13 @@ def _by_patches(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Win
 def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
     height, width, batch, channels = core.dims(image)
     filters, rows, columns = w.shape[0], down.points * down.tiles, across.points * across.tiles
-    v = _times(down.inputs.reshape(rows, height), image.flatten(1))
-    v = _times(across.inputs.reshape(columns, width), v.reshape(rows, width, batch * channels))
     taps = np.kron(down.taps, across.taps).astype(FLOAT32)
     u = w if taps.size == 1 else op("Gemm", taps, w.flatten(2), transB=1)
+    if height * width <= np.clip(min(channels, filters) // 8, *_FEW_PIXELS):
+        return _by_whole_images(image, u.reshape(-1, filters, channels), down, across)
 
+    v = _times(down.inputs.reshape(rows, height), image.flatten(1))
+    v = _times(across.inputs.reshape(columns, width), v.reshape(rows, width, batch * channels))
     if across.points == 1:
         v, u = v.reshape(down.points, down.tiles * across.tiles * batch, channels), u.reshape(-1, filters, channels)
     else:
@@ -107,6 +110,16 @@ def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
 
     y = _times(across.outputs.reshape(-1, columns), y)
     y = _times(down.outputs.reshape(-1, rows), y.flatten(1))
+    return y.reshape(len(down.outputs), len(across.outputs), batch, filters)
+
+
+def _by_whole_images(image: Value, u: Value, down: Tiling, across: Tiling) -> Value:
+    """Transforms both axes at once. Then all tiles share a product, and a transformed kernel has one gradient."""
+    (height, width, batch, channels), (points, filters, _) = core.dims(image), core.dims(u)
+    inputs = np.einsum("pth,quw->pqtuhw", down.inputs, across.inputs).reshape(-1, height * width)
+    outputs = np.einsum("hpt,wqu->hwpqtu", down.outputs, across.outputs).reshape(-1, len(inputs))
+    v = _times(inputs, image.flatten(2)).reshape(points, down.tiles * across.tiles * batch, channels)
+    y = _times(outputs, (v @ u.swapaxes(1, 2)).reshape(len(inputs), batch * filters))
     return y.reshape(len(down.outputs), len(across.outputs), batch, filters)
 
 

@@ -26,7 +26,9 @@ def lower_pool(layout: Layout, node: Node) -> Rewritten:
     if len(node.outputs) > 1 or x.dtype != FLOAT32 or x.shape is None or node.y.shape is None:
         return None
     kernel = node.attr("kernel_shape")
-    windows = zip(read_windows(node.attr, kernel), x.shape[2:], strict=True)
+    windows = list(zip(read_windows(node.attr, kernel), x.shape[2:], strict=True))
+    if node.op == "AveragePool" and set(node.y.shape[2:]) == {1} and all(_covers(*axis) for axis in windows):
+        return [core.shaped_like(op("GlobalAveragePool", x), node.y)]
     if not all(_tiles(window, size) for window, size in windows):
         return None
     if x in layout and is_image(node.y):
@@ -36,6 +38,12 @@ def lower_pool(layout: Layout, node: Node) -> Rewritten:
     if core.usual_count(x) < _MIN_SIZE or x._graph.opset < 11:
         return None
     return [core.shaped_like(_pool_nchw(x, kernel, node.op == "MaxPool"), node.y)]
+
+
+def _covers(window: Window, size: object) -> bool:
+    """Whether a window holds a whole axis and no padding. With `ceil_mode` it may be much longer than the axis."""
+    is_plain = window.dilation == 1 and not (window.begin or window.end or window.same)
+    return is_plain and isinstance(size, int) and 0 < size <= window.kernel
 
 
 def _tiles(window: Window, size: object) -> bool:

@@ -143,6 +143,7 @@ BETWEEN = [
     lambda b, h: h.clip(1, -1) + h,
     lambda b, h: b.op.Pad(h, [0, 1, 2, 0, 1, 0, -1, 3], 0.5) + b.op.Pad(h, [1, 0, 0, 1, 0, 1, 1, 2], mode="edge"),
     lambda b, h: nn.Linear(16)(h.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2) * param(b, 16, 1, 1) + h,
+    lambda b, h: h.avg_pool([3, 16]) + h.avg_pool([20, 20], strides=[20, 20], ceil_mode=1, count_include_pad=1),
     in_a_branch,
     in_a_loop,
 ]
