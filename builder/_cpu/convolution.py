@@ -10,14 +10,15 @@ from itertools import product
 import numpy as np
 
 from builder._cpu.layout import Layout, is_image
+from builder._cpu.native import tiles
 from builder._cpu.nchw import blocked, shifts
 from builder._cpu.winograd import Tiling, tilings
 from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import CustomGradient, Node
 from builder._ir.value import Value
-from builder._ops.families.conv import LARGE_IMAGE
-from verify._exports import FLOAT32, Array, Window, read_windows
+from builder._ops.families.conv import LARGE_IMAGE, fixed_windows, windows_of
+from verify._exports import FLOAT32, Array, Window
 
 _MIN_WORK = 50_000  # below it, starting the extra ops costs more than they save
 _MAX_SIDE = 128  # the matrices grow with its square, and beyond it they never pay
@@ -26,7 +27,8 @@ _SMALL_DIRECT = 3  # the same on small images, where the kernel's gradient is a 
 _COPIES = 12  # of its input and its result that a blocked convolution's step costs, beside the shifted ones
 _THIN = 2  # how much slower than a large product that with a transform's small matrix runs
 _MIN_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
-_FEW_PIXELS = 36, 64  # up to here one matrix for both axes is faster: with few channels, and with many
+_FEW_PIXELS = 36, 64  # of a small image: with few channels, and with many
+_MIN_DEPTH = 32  # the channels from which generated transforms pay
 _TRAFFIC = 25  # the cost of writing an element and reading it back
 
 
@@ -51,18 +53,26 @@ def _as_products(node: Node, layout: Layout, input_needs_gradient: bool, stored:
     x, w, *bias = node.operands
     if not (is_image(x) and is_image(node.y) and core.fixed_shape(w)) or node.attr("group") != 1:
         return None
-    windows = read_windows(node.attr, w.shape[2:])
+    windows = fixed_windows(node) or windows_of(node)
     if _is_tiny(node) or any(window.same for window in windows):
         return None
     filters, *patch = w.shape
     has_small_patches = math.prod(patch) <= max(2.5 * filters, 100) and math.prod(patch[1:]) > 1
     if not input_needs_gradient and has_small_patches and max(node.y.shape[2:]) <= _MAX_SIDE:
         return layout.to_nchw(_by_patches(x, w, bias, windows), node.y)
-    limit = _direct_cost(node, windows, x in layout)
-    if plan := _cheapest(x, w, windows, limit, stored is not None and _is_dense(stored)):
+    in_pairs, depth = stored is not None and _is_dense(stored), min(core.dims(w)[:2])
+    if layout.native and in_pairs and tiles.fits(windows) and depth >= _MIN_DEPTH and not _is_small(x.shape[2:], depth):
+        y = tiles.convolve(layout.to_hwnc(x), w, windows)
+    elif plan := _cheapest(x, w, windows, _direct_cost(node, windows, x in layout), in_pairs):
         y = _by_tiles(layout.to_hwnc(x), w, *plan)
-        return layout.to_nchw(y + layout.per_channel(bias[0], y) if bias else y, node.y)
-    return None
+    else:
+        return None
+    return layout.to_nchw(y + layout.per_channel(bias[0], y) if bias else y, node.y)
+
+
+def _is_small(sizes: core.Dims, depth: int) -> bool:
+    """Whether one matrix for both axes transforms an image fastest."""
+    return bool(math.prod(sizes) <= np.clip(depth // 8, *_FEW_PIXELS))
 
 
 def _is_dense(kernel: Array) -> bool:
@@ -96,7 +106,7 @@ def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
     filters, rows, columns = w.shape[0], down.points * down.tiles, across.points * across.tiles
     taps = np.kron(down.taps, across.taps).astype(FLOAT32)
     u = w if taps.size == 1 else op("Gemm", taps, w.flatten(2), transB=1)
-    if height * width <= np.clip(min(channels, filters) // 8, *_FEW_PIXELS):
+    if _is_small([height, width], min(channels, int(filters))):
         return _by_whole_images(image, u.reshape(-1, filters, channels), down, across)
 
     v = _times(down.inputs.reshape(rows, height), image.flatten(1))

@@ -63,7 +63,7 @@ def _tiling(window: Window, size: int, runs: list[list[int]], length: int) -> Ti
     firsts = np.array([first for first in range(count) if first // spacing % length == 0])
     parts = []
     for taps in runs:
-        inputs, filters, outputs = _matrices(length, len(taps))
+        inputs, filters, outputs = tile_matrices(length, len(taps))
         steps = firsts[:, None] + spacing * np.arange(len(inputs))  # [tile, step]
         reads = steps * window.stride + taps[0] * window.dilation - window.begin
         parts.append(
@@ -77,7 +77,8 @@ def _tiling(window: Window, size: int, runs: list[list[int]], length: int) -> Ti
     return Tiling(inputs, filters, outputs.swapaxes(0, 1))
 
 
-def _matrices(outputs: int, taps: int) -> list[Array]:
+def tile_matrices(outputs: int, taps: int) -> list[Array]:
+    """The matrices for the inputs, the taps and the outputs of one tile."""
     if outputs == 1:
         return [np.eye(taps), np.eye(taps), np.ones((1, taps))]
     return [np.array(matrix, float) for matrix in _PAIRS[taps]]

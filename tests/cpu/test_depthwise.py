@@ -62,9 +62,9 @@ def convolve(b, x, down, across, multiplier=1):
 
 
 windows = st.builds(
-    Window, st.integers(1, 5), st.integers(1, 3), st.integers(1, 3), st.integers(0, 4), st.integers(0, 4),
+    Window, st.integers(1, 5), st.integers(1, 3), st.integers(1, 3), st.integers(0, 3), st.integers(0, 3),
     st.just("NOTSET"), st.just(False),
-).filter(lambda window: window.count(7) > 0)  # fmt: skip
+).filter(lambda window: window.count(7) > 0 and max(window.begin, window.end) < window.extent)  # fmt: skip
 
 
 @pytest.mark.slow

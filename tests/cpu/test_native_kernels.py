@@ -167,3 +167,12 @@ def test_a_kernel_refuses_a_tensor_of_another_shape_than_it_was_written_for(b):
     x, y = b.input("x", "float32", ["N"]), b.input("y", "float32", ["N"])
     with pytest.raises(RunError, match="does not have the shape"):
         Fused([x * y + 1])(x=np.ones(1000, "float32"), y=np.ones(2, "float32"))
+
+
+def test_a_cheap_value_is_computed_again_instead_of_stored(b):
+    x = b.input("x", "float32", ["N", 5, 8])
+    centred = x - x.mean([0, 1])
+    fused = Fused([(centred / (centred * centred).mean([0, 1]).sqrt()).relu()])
+    assert [y.ndim for node in fused.session._nodes.values() for y in node.outputs].count(3) == 1
+    array = np.random.default_rng(0).normal(3, size=(6, 5, 8)).astype(np.float32)
+    assert_allclose(fused(x=array)[0], np.maximum((array - array.mean((0, 1))) / array.std((0, 1)), 0), atol=1e-5)

@@ -1,7 +1,5 @@
 """Depthwise convolutions, in which each filter reads one channel, with gradient rules of their own."""
 
-from attrs import evolve
-
 from builder._cpu.depthwise import blocked, taps
 from builder._cpu.layout import Layout, is_image
 from builder._cpu.nchw.blocked import block_size
@@ -9,9 +7,9 @@ from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
-from builder._ops.families.conv import padding
+from builder._ops.families.conv import fixed_windows
 from builder._ops.families.normalizations import per_channel
-from verify._exports import FLOAT32, Window, read_windows
+from verify._exports import FLOAT32, Window
 
 _MIN_SIZE = 8192  # elements of the result; below it, starting the extra ops costs more than they save
 _MAX_TAPS = 81  # a generated kernel holds no more products
@@ -20,7 +18,7 @@ _ONE_ROW = Window(1, 1, 1, 0, 0, "NOTSET", False)
 
 def lowered(node: Node, layout: Layout) -> Value | None:
     """Returns the result of a depthwise Conv of a signal or an image, or None if it has no faster form."""
-    if not _is_depthwise(node) or core.usual_count(node.y) < _MIN_SIZE or not (windows := _explicit_windows(node)):
+    if not _is_depthwise(node) or core.usual_count(node.y) < _MIN_SIZE or not (windows := fixed_windows(node)):
         return None
     x, w, *bias = node.operands
     multiplier = int(w.shape[0]) // int(x.shape[1])
@@ -44,15 +42,6 @@ def _is_depthwise(node: Node) -> bool:
     if node.op != "Conv" or node.y.dtype != FLOAT32 or not kernel or not shape or 0 in kernel:
         return False
     return len(kernel) <= 4 and kernel[1] == 1 < groups and isinstance(shape[1], int)
-
-
-def _explicit_windows(node: Node) -> list[Window] | None:
-    """The windows with `auto_pad` worked out, unless the pads depend on a symbolic size."""
-    windows = read_windows(node.attr, node.operands[1].shape[2:])
-    pairs = list(map(padding, windows, core.dims(node.x)[2:]))
-    if not all(isinstance(amount, int) for pair in pairs for amount in pair):
-        return None
-    return [evolve(w, begin=begin, end=end, auto_pad="NOTSET") for w, (begin, end) in zip(windows, pairs, strict=True)]
 
 
 def _repeat(x: Value, axis: int, times: int) -> Value:

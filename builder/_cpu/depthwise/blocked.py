@@ -43,14 +43,12 @@ def _spread(g: Value, kernel: Value, windows: Sequence[Window], x: Value) -> Val
         g = g.reshape(batch * (channels // block_size()) * height, 1, width, block_size())
         g = g.pad([(0, (across - 1) * block_size())], axes=[3]).pad([(0, down - 1)], axes=[1])
         g = g.reshape(batch, channels, height * down, width * across)
-    back, starts = [], []
+    back = []
     for window, size, length in zip(windows, core.dims(x)[2:], core.dims(g)[2:], strict=True):
-        begin = window.extent - 1 - window.begin
         end = size + window.begin - length if isinstance(size, int) else window.extent - 1 - window.end
-        back.append(evolve(window, stride=1, begin=max(begin, 0), end=max(end, 0)))
-        starts.append(max(-begin, 0))
+        back.append(evolve(window, stride=1, begin=window.extent - 1 - window.begin, end=max(end, 0)))
     flipped = shapes.flip(kernel.reshape(channels // block_size(), -1, block_size()), [1]).reshape(kernel.shape)
-    return core.shaped_like(_crop(_conv(g, flipped, back), starts, core.dims(x)[2:]), x)
+    return core.shaped_like(_crop(_conv(g, flipped, back), core.dims(x)[2:]), x)
 
 
 def _kernel_gradient(x: Value, g: Value, windows: Sequence[Window]) -> Value:
@@ -68,7 +66,7 @@ def _kernel_gradient(x: Value, g: Value, windows: Sequence[Window]) -> Value:
         image, cotangent = loops.row_of(body, x.unsqueeze(1)), loops.row_of(body, g.unsqueeze(2))
         total = loops.carry(body, zeros)
         with graph.inside(body):
-            updated = total + _crop(_conv(image, cotangent, swapped), [0, 0], sizes)
+            updated = total + _crop(_conv(image, cotangent, swapped), sizes)
         return loops.close(body, {total: updated}, [])[0]
 
     if isinstance(batch, int):
@@ -89,10 +87,10 @@ def _conv(x: Value, kernel: Value, windows: Sequence[Window]) -> Value:
     )
 
 
-def _crop(x: Value, starts: Sequence[int], sizes: core.Dims) -> Value:
+def _crop(x: Value, sizes: core.Dims) -> Value:
     batch, channels, height, width = core.dims(x)
     blocks = x.reshape(batch, channels // block_size(), height, width, block_size())
-    cropped = shapes.crop(blocks, [2, 3], starts, sizes)
+    cropped = shapes.crop(blocks, [2, 3], [0, 0], sizes)
     return x if cropped is blocks else cropped.reshape(batch, channels, *sizes)
 
 
