@@ -81,7 +81,7 @@ def assign(module: Module, name: str, item: Any) -> bool:
     if not record.weights:
         return False
     pending = record.uninitialized.get(name)
-    held = vars(module).get(name, record.weights.get(name, pending and pending._value))
+    held: Any = vars(module).get(name, record.weights.get(name, pending and pending._value))
     if held is item or not any(held is own for own in record.weights.values()):
         return False
     if held._kind == "state" and _tree.open_calls.get():

@@ -2,14 +2,22 @@
 
 import numpy as np
 from custom_optimizers import Lamb
+from helpers import choose
 from loss_cases import LOSSES
 from mpi4py import MPI
 from numpy.testing import assert_allclose
 
 from builder import Builder, Trainer, Value, losses, nn, optim
 
+
+def by_label(row, label):
+    layer = nn.Linear(1, name="rare")  # idle on some ranks, and in some steps
+    return choose(row.builder, label == 0, lambda: layer(row)[0] ** 2, lambda: row.max())
+
+
 CASES = LOSSES | {
     "a target network": lambda z, x, label: losses.mse_loss(z, x) + losses.mse_loss(z, optim.averaged(z, 0.5)),
+    "a branch for each row": lambda z, x, label: z.builder.vmap(by_label)(z, label).mean(),
 }
 
 

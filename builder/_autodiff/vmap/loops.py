@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from builder._autodiff.vmap.rematerialization import rematerialize
 from builder._autodiff.vmap.rows import NeedsLoop, Rows, Selection, Subset, stackable
 from builder._ir import loops
 from builder._ir.array import core
@@ -86,6 +87,7 @@ def _until_all_finish(batcher: Batcher, node: Node, body: Body, carried: Sequenc
     with graph.inside(body):
         selection = Selection(active)
         subset = Subset(rows, selection)
+        rematerialize(batcher, old, subset)
         batcher.run(old, subset)
         nexts = {rows[x]: rows[x] for x in carried}
         nexts |= {rows[x]: selection.put(rows[x], subset.stacked(old.outputs[old.position[x]])) for x in changing}

@@ -17,6 +17,7 @@ from builder._ir.array.core import widened
 from builder._ir.node import Body, Frame, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
+from builder._ops import traits
 from verify._exports import is_float
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ Reach = tuple[int, int]
 _NOWHERE: Reach = (0, 0)
 # Of loops and earlier splits. With no limit, each link of a long chain of them would repeat all the links before it.
 _MAX_REPEATED_BLOCKS = 2
+# Only these are repeated in each iteration of a loop that they precede, since they cost no more than reading a value.
+_ELEMENTWISE = traits.UNARY | traits.BROADCASTING | traits.VIEWS | {"Cast"}
+_MAY_LEAVE_DOMAIN = frozenset(["Acos", "Acosh", "Asin", "Atanh", "Div", "Exp", "Log", "Pow", "Reciprocal", "Sqrt"])
 
 
 def partly_used(live: Live, frame: Frame, outputs: Sequence[Value]) -> set[Value]:
@@ -50,10 +54,11 @@ def partly_used(live: Live, frame: Frame, outputs: Sequence[Value]) -> set[Value
                     first, second = a.get(x, _NOWHERE), b.get(x, _NOWHERE)
                     add(x, (first[0] | second[0], first[1] & second[1]))
             elif arrived:
-                body = node.body
-                inner = [*walk(body, _each_its_own(body.outputs)), *body.initial.values()] if body else []
-                for x in (*_differentiated(node), *inner):
-                    add(x, _union(list(arrived.values())))
+                body, reach = node.body, _union(list(arrived.values()))
+                for x in (*_differentiated(node), *(body.initial.values() if body else ())):
+                    add(x, reach)
+                for x in walk(body, _each_its_own(body.outputs)) if body else ():
+                    add(x, (reach[0], 0))  # a row may make no trip, or never take the branch that reads it
         return totals
 
     walk(frame, _each_its_own(outputs))
@@ -77,7 +82,7 @@ def _differentiated(node: Node) -> Sequence[Value]:
 
 
 def rematerialize(batcher: Batcher, branch: Frame, subset: Subset) -> None:
-    """Gives the partly used values that `branch` reads a gradient that involves only the rows of `subset`."""
+    """Gives the partly used values that a branch or a body reads a gradient that involves only the rows of `subset`."""
     read = [x for x in _inside(batcher, branch).leaves if x in batcher.partly_used and x in batcher.varying]
     nodes = _makers(batcher, branch, read, _MAX_REPEATED_BLOCKS)
     if nodes is None:
@@ -93,13 +98,14 @@ def rematerialize(batcher: Batcher, branch: Frame, subset: Subset) -> None:
 
 
 def _makers(batcher: Batcher, branch: Frame, values: Sequence[Value], blocks: int) -> set[Node] | None:
-    """The nodes to compute `values` again: none that is random, or outside the loop that `branch` is in.
+    """The nodes to compute `values` again: none that is random, and only a few from outside a loop around `branch`.
 
     With `blocks` of 0 it leaves out loops and splits. Otherwise it gives None if it meets more of them than that.
     """
-    loop = next((frame for frame in reversed(branch.parents) if isinstance(frame, Body)), None)
+    loop = next((frame for frame in reversed(branch.chain) if isinstance(frame, Body)), None)
     found: set[Node] = set()
     seen: set[Node] = set()
+    before_loop: list[Node] = []
     pending, met = list(values), 0
     while pending:
         value = pending.pop()
@@ -109,8 +115,12 @@ def _makers(batcher: Batcher, branch: Frame, values: Sequence[Value], blocks: in
         seen.add(node)
         insides = [_inside(batcher, frame) for frame in node.frames]
         nodes = [node, *(each for live in insides for each in live.nodes)]
-        if (loop and not node.frame.sees(loop)) or not all(each.frames or each.schema.deterministic for each in nodes):
+        if not all(each.frames or each.schema.deterministic for each in nodes):
             continue
+        if loop and not node.frame.sees(loop):
+            if node.op not in _ELEMENTWISE:
+                continue
+            before_loop.append(node)
         if any(each.body or (each.branches and each.x in batcher.varying) for each in nodes):
             if not blocks:
                 continue
@@ -119,6 +129,9 @@ def _makers(batcher: Batcher, branch: Frame, values: Sequence[Value], blocks: in
         found.add(node)
         pending += [*_differentiated(node), *(x for live in insides for x in live.leaves)]
         pending += node.body.initial.values() if node.body else ()
+    for node in sorted(before_loop, key=attrgetter("serial")):
+        if node.op not in _MAY_LEAVE_DOMAIN and not any(x._node in found for x in node.operands):
+            found.remove(node)
     return found
 
 

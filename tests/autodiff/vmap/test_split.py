@@ -117,6 +117,26 @@ def test_a_nan_from_before_the_conditional_reaches_no_gradient(fn):
     check_vmap(slopes_of(fn), X[:3], W, loops=None, gradients=False, **SHARED)
 
 
+def root_for_a_branch_in_a_loop(b, x, w):
+    root = (x[0] * w[0] ** 2).sqrt() + 1
+    with b.loop(2, carry=[x]) as loop:
+        (h,) = loop.carried
+        loop.yield_(choose(b, x[0] > 0, lambda: h * root, lambda: h @ w))
+    return loop.result()
+
+
+def root_for_rows_that_make_a_trip(b, x, w):
+    root = (x[0] * w[0] ** 2).log() / 2
+    with b.loop(2, while_=x[0] > 0, carry=[x]) as loop:
+        loop.yield_(loop.carried[0] @ w * root, while_=x[1] > 0)
+    return loop.result()
+
+
+@pytest.mark.parametrize("fn", [root_for_a_branch_in_a_loop, root_for_rows_that_make_a_trip])
+def test_a_nan_from_before_a_loop_reaches_no_gradient(fn):
+    check_vmap(fn, X, W, loops=1, **SHARED)
+
+
 @pytest.mark.parametrize("fn", [one_split, halving])
 def test_nested_maps_split_all_pairs_of_rows_at_once(fn):
     def outer(b, xs, w):
