@@ -222,7 +222,7 @@ def test_automatic_pads(b, auto_pad, symbolic):
 def test_too_few_channels_fail_the_step(b):
     y = b.input("x", "float32", ["N", "C", 4, 4]).conv(b.param("w", sample(16, 16, 3, 3, dtype="float32")))
     with pytest.raises(RunError, match="Conv"):
-        Trainer(y.sum(), optim.SGD()).step({"x": sample(1, 12, 4, 4, dtype="float32")})
+        Trainer((y * y).sum(), optim.SGD()).step({"x": sample(1, 12, 4, 4, dtype="float32")})
 
 
 def test_no_rows_and_bad_pixels(b):
