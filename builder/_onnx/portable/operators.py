@@ -56,11 +56,24 @@ def _recurrent(node: Node) -> Rewritten:
     return [shapes.flip(y), *states]
 
 
+def _conv_transpose(node: Node) -> Rewritten:
+    return _with_a_spare_channel(node) if node.attr("group") == 1 else _ungrouped(node)
+
+
+def _with_a_spare_channel(node: Node) -> Rewritten:
+    """tract takes a uniform kernel for one channel, as in a pool's gradient, for a scalar, and then fails to load."""
+    x, w, *bias = node.operands
+    is_constant = w._array is not None or (w._node is not None and w._node.op == "ConstantOfShape")
+    if not (is_constant and core.fixed_shape(x) and x.shape[1] == 1):
+        return None
+    return emit_again(node, [x.pad([0, 1], axes=[1]), w.pad([0, 1], axes=[0]), *bias])
+
+
 def _ungrouped(node: Node) -> Rewritten:
     """In groups, onnx.reference adds the first group's bias to all, and needs as many outputs as inputs."""
     x, w, *bias = node.operands
     group, shape = node.attr("group"), core.fixed_shape(w)
-    if group == 1 or not shape:
+    if not shape:
         return None
     if shape[0] != shape[1] * group and group <= _MAX_SPLIT_GROUPS:
         sizes = [shape[0] // group] * group
@@ -91,7 +104,7 @@ def _is_offset(indices: Value) -> bool:
 
 FORMS: dict[str, Rewrite] = {
     "Conv": _conv_as_product,
-    "ConvTranspose": _ungrouped,
+    "ConvTranspose": _conv_transpose,
     "ScatterElements": _evaluated_indices,
     **dict.fromkeys(["RNN", "GRU", "LSTM"], _recurrent),
 }
