@@ -8,7 +8,7 @@ endif
 PORT ?= 8000
 NPM_PACKAGES := examples/browser/node_modules/.package-lock.json
 
-.PHONY: demo finetune browser browser-packages bench pytorch test quick lint generate
+.PHONY: demo finetune browser browser-packages bench pytorch runtimes test quick lint generate
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -33,6 +33,10 @@ endif
 
 pytorch: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0 onnxscript
+
+# Without dependencies, which leaves out OpenVINO's telemetry. Both need only NumPy.
+runtimes: .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps openvino==2026.5.1 tract==0.23.9
 
 test: .venv/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8
