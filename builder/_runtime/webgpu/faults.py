@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from builder._ir.node import Node
+from builder._onnx.header import all_nodes
 from builder._onnx.writer import Writer
 from builder._runtime.providers import name_of, options_of
 from builder._runtime.webgpu.forms import NORMALIZATIONS, REWRITTEN, constant_exponent, has_forms
@@ -62,6 +63,10 @@ def _is_faulty(node: Node) -> bool:
 
 def avoid_faults(written: Writer, providers: Sequence[Any]) -> list[Any]:
     """Returns the providers with options that keep the faulty nodes of `written` on the CPU."""
+    for index, proto in enumerate(all_nodes(written.model.graph.node)):
+        if "\n" in proto.name and proto.name in written.nodes:  # the option has a name on each line
+            node, proto.name = written.nodes.pop(proto.name), f"<node {index}>"
+            written.nodes[proto.name] = node
     names = [name for name, node in written.nodes.items() if _is_faulty(node)]
 
     def adjusted(provider: Any) -> Any:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from rule_cases.parsing import parse
 
 import verify
-from builder import FeedError, RunError
+from builder import Builder, FeedError, RunError
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +93,13 @@ def test_indices_are_checked(b):
     for index in (3, -4, 2**32):
         with pytest.raises(FeedError, match="out of range"):
             b.run(y, {"x": [1, 2, 3], "i": [0, index]}, providers=WEBGPU)
+
+
+def test_a_node_with_a_name_of_two_lines_is_kept_on_the_cpu():
+    model = parse("g (float[2] x) => (float[2] y) { y = Atanh (x) }")
+    model.graph.node[0].name = "two\nlines"
+    b = Builder.from_onnx(model)
+    assert np.isnan(b.run(b.outputs["y"], {"x": [2, -3]}, providers=WEBGPU)).all()
 
 
 def test_an_option_that_gives_wrong_results_is_refused(b):
