@@ -19,7 +19,7 @@ FIRST, LATER = ({"x": np.array(x, np.float32)} for x in ([1, 1, -1], [1, 0, 0]))
 @pytest.fixture(autouse=True, params=["resident", "plain"])
 def runner(request, monkeypatch):
     if request.param == "plain":
-        monkeypatch.setattr(resident, "_why_not_resident", lambda step: "this test says so.")
+        monkeypatch.setattr(resident, "why_not_resident", lambda step: "this test says so.")
 
 
 def trained(optimizer, steps, **options):
