@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from attrs import evolve
 from helpers import run_model, sample
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from builder._cpu import convolution, pooling
 from builder._cpu.nchw import blocked, shifts
 from verify._window import Window
 
+AS_PRODUCTS = convolution._as_products
 windows = st.builds(
     Window, st.integers(1, 7), st.integers(1, 3), st.integers(1, 2), st.integers(0, 3), st.integers(0, 3),
     st.just("NOTSET"), st.just(False),
@@ -29,6 +31,7 @@ def at_any_size():
         patch.setattr(convolution, "_as_products", lambda *_: None)
         patch.setattr(shifts, "gains", lambda *_: True)
         patch.setattr(pooling, "_MIN_SIZE", 0)
+        patch.setattr(pooling, "_LARGE", 0)
         for name, limit in {"_MIN_WORK": 0, "_MIN_PIXELS": 0, "_MAX_WASTE": np.inf}.items():
             patch.setattr(blocked, name, limit)
         yield
@@ -115,27 +118,41 @@ def test_a_fill_value_reaches_only_its_own_outputs(b, fill):
     assert not gradients["shift"][..., :2].any()
 
 
+TILES = [Window(size, size, 1, 0, 0, "NOTSET", False) for size in (1, 2, 3, 4)]
+OTHERS = [
+    Window(*window, "NOTSET", False) for window in [(3, 2, 1, 1, 1), (3, 2, 1, 0, 0), (2, 2, 1, 0, 1), (4, 3, 1, 3, 2)]
+]
+
+
 @pytest.mark.slow
 @given(
-    st.lists(st.tuples(st.integers(1, 4), st.integers(4, 9)), min_size=1, max_size=3),
-    st.sampled_from(["max_pool", "avg_pool"]),
-    st.booleans(),
-    st.booleans(),
+    st.lists(st.tuples(st.sampled_from(TILES + OTHERS), st.integers(4, 9)), min_size=1, max_size=3),
+    st.sampled_from(["max", "relu and max", "average"]),
+    st.sampled_from(["fixed", "symbolic", "rounded up", "HWNC"]),
 )
-def test_drawn_pools_with_ties(drawn, pool, relu, symbolic):
-    kernel, sizes = map(list, zip(*drawn, strict=True))
-    b, x = Builder(), np.round(sample(2, 3, *sizes, dtype="float32"))
-    h = image_of(b, x, symbolic)
-    y = getattr(h.relu() if relu else h, pool)(kernel, strides=kernel)
-    g = sample(2, 3, *(size // length for length, size in drawn), dtype="float32", seed=1)
-    trainer, loss, gradients = step(b, (y * g).sum(), {"x": x})
+def test_drawn_pools_with_ties(drawn, pool, kind):
+    axes = [evolve(axis, ceil_mode=kind == "rounded up") for axis, _ in drawn]
+    sizes, kernel = [size for _, size in drawn], [axis.kernel for axis in axes]
+    pool = "max" if pool == "average" and not set(axes) <= set(TILES) else pool
+    b, x = Builder(22), np.round(sample(2, 3, *sizes, dtype="float32"))
+    h = image_of(b, x, kind == "symbolic")
+    if kind == "HWNC" and len(axes) == 2:
+        h = h.conv(b.param("one", np.eye(3, dtype="float32")[..., None, None]))
+    options = {"kernel_shape": kernel, "ceil_mode": int(axes[0].ceil_mode)} | attributes(axes)
+    y = (b.op.AveragePool if pool == "average" else b.op.MaxPool)(h.relu() if "relu" in pool else h, **options)
+    g = sample(2, 3, *map(Window.count, axes, sizes), dtype="float32", seed=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution, "_as_products", AS_PRODUCTS)
+        patch.setattr(convolution, "_direct_cost", lambda *_: np.inf)
+        trainer, loss, gradients = step(b, (y * g).sum(), {"x": x})
     expected, dx = 0, np.zeros(x.shape)
     for place in np.ndindex(g.shape):
-        where = (*place[:2], *(slice(i * k, i * k + k) for i, k in zip(place[2:], kernel, strict=True)))
-        seen = np.maximum(x[where], 0) if relu else x[where]
-        shares = np.eye(seen.size)[seen.argmax()].reshape(kernel) if pool == "max_pool" else 1 / seen.size
+        starts = [index * axis.stride - axis.begin for index, axis in zip(place[2:], axes, strict=True)]
+        where = (*place[:2], *(slice(max(start, 0), start + n) for start, n in zip(starts, kernel, strict=True)))
+        seen = np.maximum(x[where], 0) if "relu" in pool else x[where]
+        shares = 1 / seen.size if pool == "average" else np.eye(seen.size)[seen.argmax()].reshape(seen.shape)
         expected += g[place] * (shares * seen).sum()
-        dx[where] = g[place] * shares * (seen > 0 if relu else 1)
+        dx[where] += g[place] * shares * (seen > 0 if "relu" in pool else 1)
     assert loss == pytest.approx(expected, abs=1e-3)
     assert_near(gradients["shift"], dx.sum(0))
     assert not {"MaxPool", "AveragePool"} & set(lowered_ops(trainer))

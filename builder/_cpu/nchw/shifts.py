@@ -47,11 +47,11 @@ def with_shifted_gradient(node: Node) -> Value | None:
     return custom_gradient(x._graph, node.y, node.operands, rule)
 
 
-def phases(x: Value, count: int, run: Any) -> Sequence[Value]:
-    """Deals the elements of `x` out to `count` parts, in runs of length `run`. That is faster than strided Slices."""
+def phases(x: Value, rows: Any, count: int, run: Any) -> Sequence[Value]:
+    """Splits `x`, as [rows, count, run], along the middle axis. That is faster than Slices with a step."""
     if count == 1:
         return [x]
-    return x.reshape(-1, count).T.split(1, 0) if size_of(run) == 1 else x.reshape(-1, count, run).split(1, 1)
+    return x.reshape(rows, count).T.split(1, 0) if size_of(run) == 1 else x.reshape(rows, count, run).split(1, 1)
 
 
 def gains(result: Value, w: Value) -> bool:
@@ -124,9 +124,11 @@ def _kernel_gradient(x: Value, g: Value, shape: Sequence[Any], windows: Sequence
 def _flat_phases(x: Value, lengths: core.Dims, windows: Sequence[Window]) -> dict[tuple[int, ...], Value]:
     """Splits `x` by its positions modulo the strides, into parts of the `lengths`."""
     batch, channels = core.dims(x)[:2]
-    parts = {tuple[int, ...](): _extended(x, [n * window.stride for n, window in zip(lengths, windows, strict=True)])}
+    sizes = [n * window.stride for n, window in zip(lengths, windows, strict=True)]
+    parts = {tuple[int, ...](): _extended(x, sizes)}
     for axis in reversed(range(len(windows))):
-        split = partial(phases, count=windows[axis].stride, run=math.prod(lengths[axis + 1 :]))
+        rows = batch * channels * math.prod(sizes[:axis]) * lengths[axis]
+        split = partial(phases, rows=rows, count=windows[axis].stride, run=math.prod(lengths[axis + 1 :]))
         parts = {(phase, *key): each for key, part in parts.items() for phase, each in enumerate(split(part))}
     return {key: part.reshape(batch, channels, math.prod(lengths)) for key, part in parts.items()}
 
