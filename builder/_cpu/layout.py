@@ -30,16 +30,11 @@ def per_channel(vector: Value, image: Value) -> Value:
     return op("Expand", vector.ravel(), core.dims(image)[2:])
 
 
-def is_per_channel(value: Value, image: Value) -> bool:
-    """Whether `value` broadcasts against an image in NCHW order with one number for each channel."""
-    return value.shape in ((image.shape[1], 1, 1), (1, image.shape[1], 1, 1))
-
-
 def reduced_axes(node: Node) -> set[int]:
-    """The axes of an image that a reduction lists, or that a global pool reduces."""
+    """The axes that a reduction lists, or that a global pool of an image reduces."""
     given = node.input(1)
     listed: Sequence[int] | None = node.attrs.get("axes") if given is None else given._type.numbers
-    return {axis % 4 for axis in ((2, 3) if node.op == "GlobalAveragePool" else listed or ())}
+    return {axis % node.x.ndim for axis in ((2, 3) if node.op == "GlobalAveragePool" else listed or ())}
 
 
 class Layout:

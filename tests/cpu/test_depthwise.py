@@ -156,6 +156,16 @@ def test_what_follows_a_convolution(native):
     check_step(b, [between(b, h) for between in BETWEEN], {"x": floats(2, 16, 3, 16)}, native)
 
 
+@pytest.mark.parametrize("sizes", [[5], [1, 1], ["H", "W"], [2, 3, 4]])
+def test_a_batch_norm_in_onnxs_own_order(b, sizes):
+    x = b.input("x", "float32", ["N", 3, *sizes])
+    image = floats(4, 3, *(size if isinstance(size, int) else 3 for size in sizes))
+    h = (x * param(b, 3, *[1] * len(sizes))).sin()
+    statistics = [0.0] * 3, [1.0] * 3
+    fused = b.op.BatchNormalization(h, param(b, 3), param(b, 3), *statistics, training_mode=1)[0]
+    check_step(b, [nn.BatchNorm()(h).relu(), fused], {"x": image}, False)
+
+
 @both_ways
 def test_a_batch_norm_keeps_its_digits_far_from_zero(b, native):
     image = floats(8, 16, 8, 8)
