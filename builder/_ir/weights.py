@@ -27,6 +27,9 @@ class Weights:
         self.layer_names = Names(journal)
         # For each outermost module, a function that pairs its weights' paths with their names.
         self.aliases: dict[int, Callable[[], list[tuple[str, str]]]] = {}
+        self.tied: dict[str, str] = {}  # the other names of an imported module's tied params
+        # For that module's other tensors, a function that checks an array and gives the weights that follow from it.
+        self.loaders: dict[str, Callable[[Array], dict[str, Array]]] = {}
         self.averages: dict[str, Average] = {}  # those that the graph reads, by name
         self.trainers = 0  # how many have been made, so that each gets its own random numbers
         self.lock = WeightsLock()

@@ -64,6 +64,7 @@ class Reader:
     arguments: Mapping[str, onnx.AttributeProto] = Factory(dict)  # the attributes of the call being inlined
     named: bool = False  # whether values and errors take their names from the protos
     keepable: dict[tuple[str, str, str], bool] = Factory(dict)  # by function: whether its calls need no inlining
+    repaired: set[str] = Factory(set)  # the op types of the nodes that needed a repair
 
     def subgraph(self, proto: onnx.GraphProto, inputs: Iterable[Value]) -> list[Value]:
         inner = self.nested(proto)
@@ -129,7 +130,7 @@ class Reader:
         split = inputs[-1] if op == "SplitToSequence" and attrs.get("keepdims") == 0 and len(inputs) == 2 else None
         if split is not None and split.shape == () and split._type.numbers == (1,):
             inputs = inputs[:1]  # PyTorch's unbind. The spec would keep the axis, and onnxruntime drops it.
-        return emit_repaired(self.graph, op, inputs, attrs, outputs, self.opset)
+        return emit_repaired(self.graph, op, inputs, attrs, outputs, self.opset, self.repaired)
 
     def inline(
         self, function: onnx.FunctionProto, inputs: Inputs, attributes: Iterable[onnx.AttributeProto]
@@ -167,6 +168,9 @@ class Reader:
         reader = Reader(self.graph, self.opset, self.file, self.functions, keepable=self.keepable)
         node.inline = partial(_inline_call, reader)
         results = reader.inline(function, inputs, self._attributes(proto))
+        if reader.repaired:  # a call would be written with the body that the file has
+            self.repaired.update(reader.repaired)
+            return results
         return self._add(node, proto, [value._type for value in results])
 
     def _is_keepable(self, function: onnx.FunctionProto) -> bool:

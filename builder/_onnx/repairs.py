@@ -35,7 +35,7 @@ class _Call:
 
     def emit(self, **changes: Any) -> Sequence[Value]:
         call = evolve(self, **changes)
-        return emit_repaired(call.graph, call.op, call.inputs, call.attrs, call.outputs, call.opset)
+        return emit_repaired(call.graph, call.op, call.inputs, call.attrs, call.outputs, call.opset, set())
 
 
 _NodeRepair = Callable[[_Call], Value | Sequence[Value] | None]  # None if the node's fault is another
@@ -59,15 +59,22 @@ def repair_model(file: ModelFile) -> tuple[ModelFile, list[Finding]]:
 
 
 def emit_repaired(
-    graph: Graph, op_type: str, inputs: Sequence[Any], attrs: Mapping[str, Any], outputs: int, opset: int
+    graph: Graph,
+    op_type: str,
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any],
+    outputs: int,
+    opset: int,
+    repaired: set[str],
 ) -> Sequence[Value]:
-    """Emits a node of a file, or else what it must mean."""
+    """Emits a node of a file, or else what it must mean. Then its op type joins `repaired`."""
     try:
         return graph.emit(op_type, inputs, attrs, outputs, opset)
     except VerifyError as error:
         refusal = error
     for repair in _answering(_NODE_REPAIRS, refusal.findings):
         if (results := repair(_Call(graph, op_type, inputs, attrs, outputs, opset))) is not None:
+            repaired.add(op_type)
             return [results] if isinstance(results, Value) else results
     raise refusal
 

@@ -1,6 +1,7 @@
 """Tied and shared weights, which a PyTorch `state_dict` lists under each of their names."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,22 @@ def set_weights(weights: Weights, given: Mapping[str, Any], strict: bool) -> Non
 def check_weights(weights: Weights, given: Mapping[str, Any], strict: bool) -> dict[str, Array]:
     """Copies of `given` that can replace a builder's arrays. Moving averages may be left out."""
     aliases = [pair for pairs in weights.aliases.values() for pair in pairs()]
-    named = resolve_aliases(given, weights.arrays, aliases)
+    named = _loaded(weights, resolve_aliases(given, weights.arrays, [*aliases, *weights.tied.items()]), strict)
     optional = {name for average in weights.averages.values() for name in (average.name, average.count)}
     absent = optional.difference(named) if isinstance(named, Mapping) else ()
     return check_named(named, {name: array for name, array in weights.arrays.items() if name not in absent}, strict)
+
+
+def _loaded(weights: Weights, given: Mapping[str, Any], strict: bool) -> Mapping[str, Any]:
+    """`given`, with the tensors of an imported module that are no weights here replaced by what follows from them."""
+    if not isinstance(given, Mapping):
+        return given
+    found = {name: array for name, array in given.items() if name in weights.arrays or name not in weights.loaders}
+    for name in [name for name in given if name not in found]:
+        with suppress(*() if strict else (FeedError,)):
+            for weight, array in weights.loaders[name](as_array(name, given[name])).items():
+                found.setdefault(weight, array)
+    return found
 
 
 def check_named(given: Mapping[str, Any], current: Mapping[str, Array], strict: bool) -> dict[str, Array]:

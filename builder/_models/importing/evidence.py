@@ -1,19 +1,17 @@
 """Judges the tensors of which a file says nothing, by their uses, their elements and their names."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
 import numpy as np
 
-from builder._models.importing import views
+from builder._models.importing import patterns, views
 from builder._models.importing.plan import Plan, Tensor
 from builder._models.importing.roles import Role
 from builder._util.origin import dotted, layer_of
 from verify._exports import Array
 
-_MAX_INSPECTED = 4096  # elements of a weight, which may be on disk
 _USES = {
     Role.SETTING: "only configures an op",
     Role.NO_GRADIENT: "is read only where no gradient passes",
@@ -22,12 +20,22 @@ _USES = {
 }
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "PRelu")
 _FOLDED = re.compile(r"onnx::\w+")  # what PyTorch's old exporter computed from the module's tensors
-_COMPUTED = re.compile(r"onnx::\w+|val_\d+")  # by either exporter
+_COMPUTED = re.compile(r"onnx::\w+|val_\d+|/.*_output_\d+")  # by either exporter, or by an optimizer
 _LIFTED = re.compile(r"/Constant(OfShape)?(_\d+)?_output_0$")  # simplifiers make initializers of such nodes
 _ATTRIBUTE = re.compile(r"(?!val_|scalar_tensor|convert_element|ortshared|_v_|.*Constant)(\w+\.)*[A-Za-z_]\w*")
 _PARAMETER = re.compile(
-    r"weight|bias|gamma|beta|alpha|lambda|token|emb|kernel|proj|query|layer_?scale|original\d|^[wb]\d*$", re.IGNORECASE
+    r"weight|bias|gamma|beta|alpha|lambda|token|emb|kernel|proj|query|layer_?scale|original\d|^([wb]\d*|cls|gain)$",
+    re.IGNORECASE,
 )
+_BUFFER = re.compile(
+    r"(\w+_)?buffer|(forward|inverse|mel)_basis|window(_sum)?|final_logits_bias|masked_bias|eps(ilon)?"
+)
+_MAYBE_BUFFER = re.compile(
+    r"mean|std|var|^mu$|sigma|min|max|avg|stat|offset|shift|scale|buf|const|fix|froz|rand|noise|gauss|freq|mask|cache|"
+    r"table|code|queue|mem|filter|^[uv]$|_[uv]$",
+    re.IGNORECASE,
+)
+_MANY = 64  # elements
 STATE_IT = "Name it in params= or in constants= of from_onnx."
 
 
@@ -36,12 +44,12 @@ def guess(array: Array, use: Role, has_cosine: bool = False) -> tuple[Role, str]
     if array.ndim == 0:
         return Role.SETTING, "a scalar"
     with np.errstate(all="ignore"):
-        start = array.flat[:_MAX_INSPECTED]
+        start = array.flat[: patterns.MAX_INSPECTED]
         if not np.isfinite(start + start).all():
             return Role.SETTING, "a mask, with infinities or the lowest float"
-    if use is Role.WEIGHT and _is_sine_table(array):
+    if use is Role.WEIGHT and patterns.is_sine_table(array):
         return Role.SETTING, "a table of sines and cosines"
-    if use is Role.WEIGHT and has_cosine and _is_frequencies(array):
+    if use is Role.WEIGHT and has_cosine and patterns.is_frequencies(array):
         return Role.SETTING, "rotary frequencies"
     return use, _USES[use]
 
@@ -54,10 +62,8 @@ def weigh_evidence(
     for name, array in plan.arrays.items():
         if not plan.is_decided(name):
             role, reason = guess(array, plan.uses.get(name, Role.WEIGHT), has_cosine)
-            if role is Role.WEIGHT and _is_triangle(array) and not _reads_as(plan, name, _PRODUCTS):
-                role, reason = Role.SETTING, "a triangular mask"
-            elif role is Role.WEIGHT and _LIFTED.search(name):
-                role, reason = Role.SETTING, "was a Constant node"
+            if role is Role.WEIGHT and (sign := _sign_of_a_constant(plan, name, from_pytorch)):
+                role, reason = Role.SETTING, sign
             plan.tensors[name] = Tensor(array, role, reason, name, guessed=True)
     evidence = _Evidence(plan, copies, modules)
     evidence.tie_copies(apart)
@@ -67,11 +73,24 @@ def weigh_evidence(
         evidence.doubt_buffers()
 
 
+def _sign_of_a_constant(plan: Plan, name: str, from_pytorch: bool) -> str | None:
+    array, is_factor = plan.arrays[name], _reads_as(plan, name, _PRODUCTS)
+    if _LIFTED.search(name):
+        return "was a Constant node"
+    if not is_factor and patterns.is_triangle(array):
+        return "a triangular mask"
+    if from_pytorch and _BUFFER.fullmatch(name.rpartition(".")[2]):
+        return "has the name of a buffer"
+    if from_pytorch and not is_factor and _COMPUTED.fullmatch(name) and patterns.is_grid(array):
+        return "a computed grid or mask"
+    return None
+
+
 class _Evidence:
     def __init__(self, plan: Plan, copies: Mapping[str, str], modules: Mapping[str, str]) -> None:
         self._plan, self._copies, self._modules = plan, copies, modules
         self._readers = {
-            name: [node for node, _ in plan.readers[name] if copies.keys().isdisjoint(node.output)]
+            name: [node for node, _ in plan.consumers(name) if copies.keys().isdisjoint(node.output)]
             for name in plan.arrays
         }
 
@@ -157,27 +176,34 @@ class _Evidence:
         for name, tensor in plan.tensors.items():
             if not (tensor.guessed and (readers := self._readers[name])):
                 continue
-            node, array = readers[0], tensor.array
+            node, array, leaf = readers[0], tensor.array, name.rpartition(".")[2]
             if not _COMPUTED.fullmatch(name):
-                unclear = name in weights and not _PARAMETER.search(name.rpartition(".")[2])
+                if _BUFFER.fullmatch(leaf):
+                    continue
+                is_weight = name not in weights or _PARAMETER.search(leaf)
+                unclear = not (is_weight or (not _MAYBE_BUFFER.search(leaf) and self._is_learned(name)))
                 scalar = array.ndim == 0 and plan.uses.get(name) is Role.WEIGHT
                 if _ATTRIBUTE.fullmatch(name) and (unclear or scalar or node.op_type == "Pow"):
                     plan.doubt([name], f"{name!r} may be a parameter or a buffer.", STATE_IT)
-            elif name not in weights:
-                continue
-            elif node.op_type == "Conv" and len(node.input) == 3 and all(map(_FOLDED.fullmatch, node.input[1:])):
-                problem = f"{name!r} has a batch norm folded into it, and would not train as the two layers do."
-                plan.doubt([name], problem, "Export the module with do_constant_folding=False.")
-            elif not (
+            elif name in weights and not (
                 node.op_type.endswith(_PRODUCTS)
+                or name.removeprefix("onnx::").startswith(_PRODUCTS)  # it is named after its first reader
+                or (node.domain and node.op_type.endswith(("Attention", "Normalization", "Gelu")))
                 or layer_of(node) in normalized
                 or (node.op_type == "Add" and array.ndim == 1 and not products.isdisjoint(node.input))
+                or self._is_learned(name)
             ):
                 plan.doubt([name], f"{name!r} was computed from a parameter or from a buffer.", STATE_IT)
 
+    def _is_learned(self, name: str) -> bool:
+        """Whether the elements vouch for a parameter. Near the top of a model they may be the data's statistics."""
+        array, module = self._plan.arrays[name], self._modules_of(name)[0]
+        depth = module.count(".") + bool(module)
+        return depth >= (1 if array.size >= _MANY else 3) and patterns.looks_learned(array)
+
 
 def _reads_as(plan: Plan, name: str, ops: Container[str]) -> bool:
-    return any(node.op_type in ops for node, _ in plan.readers[name])
+    return any(node.op_type in ops for node, _ in plan.consumers(name))
 
 
 def _differing(path: str, other: str) -> frozenset[str]:
@@ -186,31 +212,3 @@ def _differing(path: str, other: str) -> frozenset[str]:
     while first and second and first[-1] == second[-1]:
         del first[-1], second[-1]
     return frozenset([".".join(first), ".".join(second)])
-
-
-def _is_triangle(array: Array) -> bool:
-    """Whether an array is a causal mask, as factors of 1 and 0 or as terms of 0 and a large negative number."""
-    if array.ndim < 2 or min(array.shape[-2:]) < 3:
-        return False
-    corner = array[(0,) * (array.ndim - 2)][:64, :64].astype(np.float64)
-    low, high = sorted([corner[-1, 0], corner[0, -1]])
-    if not ((low, high) == (0, 1) or (low <= -1e3 and high == 0)):
-        return False
-    return any(((corner == corner[-1, 0]) == np.tril(np.ones_like(corner, bool), k)).all() for k in (0, -1))
-
-
-def _is_sine_table(array: Array) -> bool:
-    """Whether the rows are sines and cosines of the positions 0, 1 and so on, at a first frequency of 1."""
-    if array.ndim < 2 or array.size < 2 * array.shape[-1] or array.shape[-1] < 2:
-        return False
-    width = array.shape[-1]
-    first, second = array.flat[: 2 * width].astype(np.float64).reshape(2, width)
-    expected = math.cos(1) if first[0] else math.sin(1)
-    return bool(np.isin(first, (0, 1)).all() and abs(second[0] - expected) < 4e-3 and abs(second).max() <= 1)
-
-
-def _is_frequencies(array: Array) -> bool:
-    if array.size != max(array.shape) or not 2 <= array.size <= _MAX_INSPECTED:
-        return False
-    values = array.ravel().astype(np.float64)
-    return bool(values[0] == 1 and (np.diff(values) < 0).all() and 0 <= values[-1] <= 0.1)

@@ -16,9 +16,10 @@ from builder._models.importing.modules import find_owners, module_paths
 from builder._models.importing.order import sorted_copy
 from builder._models.importing.plan import Plan, Slot, Stated, matches, slot_of
 from builder._models.importing.record import Record, read_record
-from builder._models.importing.roles import NOTED, Role, Roles
+from builder._models.importing.roles import MARKED, NOTED, Role, Roles
 from builder._models.importing.stops import Stops, find_stops, without_padding
 from builder._models.importing.tensors import decide, declare, hold, note_for_conversion
+from builder._models.importing.unmerge import unmerge_attention
 from builder._onnx.header import STANDARD, function_key, header_of
 from builder._onnx.reader import Inputs, Reader
 from builder._onnx.repairs import repair_model
@@ -81,7 +82,7 @@ class _ModelReader(Reader):
         elif not is_number:
             role, reason = Role.SETTING, "no float"
         elif note in NOTED:
-            role, reason = NOTED[note], "marked so by an export of ours"
+            role, reason = NOTED[note], MARKED
         else:
             role, reason = guess(array, use) if self.tuning else (use, "")
         self.scope[name] = held = self._hold(self._unique(name), array, role, reason)
@@ -128,7 +129,7 @@ class _ModelReader(Reader):
             if settled and slot_of(proto, index) in settled:
                 inputs[index] = settled[slot_of(proto, index)]
                 continue
-            if value is None or value._kind != "param" or self._is_chosen(value.name):
+            if value is None or value._kind != "param" or self._is_chosen(value.name) or self._is_marked(value):
                 continue
             role = self.roles.of_input(proto, index)
             if role is Role.SETTING or (role is Role.STATISTIC and self.tuning):
@@ -186,6 +187,10 @@ class _ModelReader(Reader):
     def _is_chosen(self, name: str) -> bool:
         return name in self.chosen or matches(name, self.stated.params)
 
+    def _is_marked(self, value: Value) -> bool:
+        """Whether an export of ours calls it a param. That has a copy of its own for any use that is not trained."""
+        return self.tuning and self.graph.metadata.provenance.reasons.get(value.name) == MARKED
+
     def _is_named(self, name: str, globs: Sequence[str]) -> bool:
         found = [glob for glob in globs if matches(name, [glob])]
         self.used_globs.update(found)
@@ -219,6 +224,7 @@ def import_model(
     `rewrite` sees each new node before the next is inferred.
     """
     file = _checked(read_model(model, open_data=True))
+    file = evolve(file, proto=unmerge_attention(file.proto)) if tuning else file
     proto = file.proto.graph
     own = next((entry.version for entry in file.proto.opset_import if entry.domain in STANDARD), BASE_OPSET)
     graph = Graph(opset or own, seed)

@@ -18,6 +18,7 @@ from verify._exports import Array, suggestion
 
 Slot = tuple[tuple[str, ...], int]  # a node, by its outputs, and the index of one of its inputs
 Reading = tuple[onnx.NodeProto, int]
+ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Cast")
 
 
 @define(eq=False)
@@ -76,6 +77,8 @@ class Plan:
     reads: dict[Slot, Form] = Factory(dict)  # what it stands for at one input
     doubts: list[Doubt] = Factory(list)
     used_globs: set[str] = Factory(set)  # those of the user's that have matched
+    aliases: dict[str, str] = Factory(dict)  # the other names of tied parameters
+    remains: dict[str, list[str]] = Factory(dict)  # what is left of the module's tensors that are no weights here
     readers: dict[str, list[Reading]] = Factory(lambda: defaultdict(list))
     _originals: set[str] = Factory(set)  # the tensors that others are tied to
 
@@ -83,6 +86,16 @@ class Plan:
         for node in all_nodes(self.graph.node):
             for index, name in enumerate(node.input):
                 self.readers[name].append((node, index))
+
+    def consumers(self, name: str) -> list[Reading]:
+        """The readers of a tensor, with those behind casts and fake quantization in the place of these."""
+        found, readings = [], list(self.readers[name])
+        for node, index in readings:
+            if node.op_type in ROUNDING and not index and self.readers[node.output[0]]:
+                readings.extend(self.readers[node.output[0]])
+            else:
+                found.append((node, index))
+        return found
 
     def is_decided(self, stored: str) -> bool:
         return stored in self.tensors or stored in self.forms
@@ -137,6 +150,7 @@ class Plan:
         """The tensors that match, also by the name of a view of them, and the parameters that the file has lost."""
         meanings = {name: form.pieces for name, form in self.forms.items()}
         meanings |= {name: (name,) for name in (*self.tensors, *(n for doubt in self.doubts for n in doubt.names))}
+        meanings |= {alias: (name,) for alias, name in self.aliases.items()}
         found = {glob: [name for name in meanings if matches(name, [glob])] for glob in globs}
         self.used_globs.update(glob for glob, names in found.items() if names)
         return [piece for names in found.values() for name in names for piece in meanings[name]]
@@ -155,8 +169,8 @@ class Plan:
 
     def _resolve(self, name: str) -> tuple[str, bool]:
         """The tensor behind a name, and whether the name is that of its transpose."""
-        if name in self.tensors:
-            return name, False
+        if self.aliases.get(name, name) in self.tensors:
+            return self.aliases.get(name, name), False
         if name in self.forms and len(self.forms[name].pieces) == 1:
             return self.forms[name].pieces[0], self.forms[name].view is views.transposed
         hint = suggestion(str(name), self.tensors) or "`onnxwright weights FILE` lists them."

@@ -81,6 +81,8 @@ class Call:
         """The tensor that the call was given for an input: none for a number, and None if that is unknown."""
         if (self.op, node.op_type) == ("cat", "Concat") and len(self.argument(0)) == len(node.input):
             return self.argument(0)[index : index + 1]
+        if (self.op, node.op_type, index) == ("index", "GatherND", 0) and "None" not in self.text:
+            return self.argument(0)  # with indices on its first axes, the exporter's Transpose moves none
         positions = _ARGUMENTS.get((self.op, node.op_type), ())
         if index >= len(positions) or "alpha" in self.keywords or "%" in self.keywords:
             return None

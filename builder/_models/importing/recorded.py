@@ -5,6 +5,7 @@ for only one of its readers. Each node also tells which of the module's tensors 
 """
 
 from collections import defaultdict
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,8 @@ import onnx
 from builder._models.importing import views
 from builder._models.importing.folds import REEXPORT, Parameters
 from builder._models.importing.lost import doubt_lost_parameters
-from builder._models.importing.plan import Form, Plan, Tensor, slot_of
+from builder._models.importing.names import name_the_rest
+from builder._models.importing.plan import ROUNDING, Form, Plan, Tensor, slot_of
 from builder._models.importing.record import BATCH_NORMS, MAX_MERGED, Call, Record, stem
 from builder._models.importing.roles import Role
 from builder._onnx.header import all_nodes
@@ -50,8 +52,9 @@ class _Recorded:
         # Whole parameters go first, so that their other copies can be tied to them.
         for resolve in (self._by_call, self._by_notes):
             for node, call, index in inputs:
-                if slot_of(node, index) not in plan.reads and (form := resolve(node, call, index)):
-                    plan.reads[slot_of(node, index)] = form
+                if slot_of(node, index) not in plan.reads:
+                    uses = (not call and self._uses_behind(node, index)) or [(node, call, index)]
+                    self._settle(node, index, [form for use in uses if (form := resolve(*use))])
         for node, call in self._nodes:
             if call and node.op_type in _PRODUCTS and len(node.input) == 2:
                 self._restore_bias(node, call)
@@ -62,12 +65,30 @@ class _Recorded:
             if not plan.is_decided(stored) and (form := self._as_noted(stored, is_argument=False)):
                 plan.forms[stored] = form
         doubt_lost_parameters(plan, self._record, self._nodes, self._parameters.parts, self._seen)
+        name_the_rest(plan, self._record, self._groups, self._parameters.parts, self._seen)
         order = {
             name: place
             for place, parameter in enumerate(self._record.parameters.values())
             for name in self._parameters.parts.get(parameter, ())
         }
         plan.tensors = dict(sorted(plan.tensors.items(), key=lambda item: order.get(item[0], len(self._names))))
+
+    def _uses_behind(self, node: onnx.NodeProto, index: int) -> list[tuple[onnx.NodeProto, Call | None, int]]:
+        """The calls behind the casts and the fake quantization that a later tool has added, as if they read directly."""
+        uses: list[tuple[onnx.NodeProto, Call | None, int]] = []
+        for reader, place in self._plan.consumers(node.output[0]) if node.op_type in ROUNDING and not index else ():
+            if call := self._record.call(reader):
+                direct = copy(reader)
+                direct.input[place] = node.input[index]
+                uses.append((direct, call, place))
+        return uses
+
+    def _settle(self, node: onnx.NodeProto, index: int, forms: list[Form]) -> None:
+        if forms:
+            self._plan.reads[slot_of(node, index)] = forms[0]
+        if len({form.pieces for form in forms}) > 1:
+            problem = f"{node.input[index]!r} stands for several equal tensors of the module, which are rounded as one."
+            self._plan.doubt([piece for form in forms for piece in form.pieces], problem, REEXPORT)
 
     def _split_projections(self) -> None:
         """Cross attention splits its input projection in nodes that have no call, and that equal layers share."""

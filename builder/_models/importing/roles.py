@@ -21,6 +21,7 @@ class Role(IntEnum):
 
 # The doc strings with which an export marks its tensors.
 NOTED = {ROLES["param"]: Role.WEIGHT, ROLES["stored"]: Role.STATISTIC, ROLES["constant"]: Role.SETTING}
+MARKED = "marked so by an export of ours"
 
 # Float inputs that configure an op.
 _SETTINGS = {

@@ -1,7 +1,8 @@
 """Plans the float tensors of a model's main graph, and declares them."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import onnx
@@ -12,13 +13,15 @@ from builder._ir.metadata import Doubt, Source, StandIn
 from builder._ir.value import Value
 from builder._models.importing import views
 from builder._models.importing.evidence import weigh_evidence
+from builder._models.importing.names import TiedParams, register_names
 from builder._models.importing.plan import Form, Plan, Slot, Stated, Tensor
 from builder._models.importing.record import FOLD_NOTE, Record
 from builder._models.importing.recorded import follow_record
-from builder._models.importing.roles import NOTED, Role
+from builder._models.importing.roles import MARKED, NOTED, Role
 from builder._util.origin import Origin
 from verify._exports import Array, Type
 
+_OLD_EXPORTERS_NAME = re.compile(r"onnx::\w+|/.*_output_0")
 _DOUBTS = "onnxwright.doubts"  # in a model's metadata, since an export marks even a guessed role as certain
 
 
@@ -31,8 +34,8 @@ def decide(
         follow_record(plan, record)
     for name, note in notes.items():
         if note in NOTED and not plan.is_decided(name):
-            plan.tensors[name] = Tensor(plan.arrays[name], NOTED[note], "marked so by an export of ours", name)
-    from_pytorch = header.producer_name == "pytorch" and not record
+            plan.tensors[name] = Tensor(plan.arrays[name], NOTED[note], MARKED, name)
+    from_pytorch = not record and _is_from_pytorch(header, plan.taken)
     weigh_evidence(plan, copies, graph.metadata.modules, stated.params, from_pytorch)
     if not record:
         plan.tensors = {name: plan.tensors[name] for name in plan.arrays if name in plan.tensors}
@@ -40,6 +43,11 @@ def decide(
     plan.apply(stated)
     graph.metadata.provenance.doubts = dict.fromkeys(plan.doubts)
     _store_doubts(header, plan.doubts)
+
+
+def _is_from_pytorch(header: onnx.ModelProto, names: Iterable[str]) -> bool:
+    """Quantizers and optimizers sign a file with their own name, but keep the names of most values."""
+    return header.producer_name == "pytorch" or any(map(_OLD_EXPORTERS_NAME.fullmatch, names))
 
 
 def note_for_conversion(graph: Graph, record: Record | None, copies: Mapping[str, str]) -> None:
@@ -86,6 +94,8 @@ def hold(graph: Graph, name: str, array: Array, role: Role) -> Value:
 def declare(graph: Graph, plan: Plan) -> tuple[dict[str, Value], dict[Slot, Value]]:
     """Declares a plan's tensors. Returns the value of each stored name, and of each input that the plan has settled."""
     provenance = graph.metadata.provenance
+    if plan.aliases:
+        graph.params = TiedParams(plan.aliases)
     held = {name: hold(graph, name, tensor.array, tensor.role) for name, tensor in plan.tensors.items()}
     for name, tensor in plan.tensors.items():
         provenance.reasons[name] = tensor.reason
@@ -97,6 +107,7 @@ def declare(graph: Graph, plan: Plan) -> tuple[dict[str, Value], dict[Slot, Valu
             original = graph.constant(tensor.array)  # a save replaces a value's array, to close the mapped file
             provenance.stand_ins[name] = StandIn(tensor.stored, (), partial(getattr, original, "_array"))
             provenance.standing[held[name]] = name
+    register_names(graph, plan)
     made: dict[tuple[str, tuple[str, ...]], Value] = {}
 
     def value_of(form: Form) -> Value:

@@ -158,7 +158,8 @@ def _matches(graph: Graph, glob: str, among: Mapping[str, Value]) -> list[Value]
         own_role = known["role"] if known else uses.get(value)
         return fnmatchcase(name, glob) or (own_role == role and fnmatchcase(module, modules))
 
-    return [value for name, value in among.items() if matches(name, value)]
+    tied = {alias: among[name] for alias, name in graph.weights.tied.items() if name in among}
+    return list(dict.fromkeys(value for name, value in {**among, **tied}.items() if matches(name, value)))
 
 
 def _imported_roles(graph: Graph) -> dict[Value, str]:
