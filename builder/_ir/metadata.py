@@ -66,6 +66,7 @@ class Metadata:
     owners: dict[Value, str] = Factory(dict)  # the modules of imported weights, where their names do not tell
     # By id, the arrays of constants that are trained weights, as a merge with an adapter makes them.
     merged: WeakValueDictionary[int, Array] = Factory(WeakValueDictionary)
+    calls: dict[str, list[onnx.StringStringEntryProto]] = Factory(dict)  # by origin, what an exporter noted on a node
 
     def module_of(self, value: Value) -> str:
         """The dotted path of the module that made or holds `value`. It is empty at the top level, or if unknown."""

@@ -7,6 +7,7 @@ import onnx
 
 from builder._ir.copy import Copy
 from builder._ir.graph import Graph
+from builder._ir.node import Node
 from builder._ir.outputs import read_named
 from builder._ir.value import Value
 from builder._onnx.checker import full_check
@@ -66,6 +67,7 @@ def checked_model(
     for tensor in model.graph.initializer if graph.metadata.merged else ():
         if id(written.stored[tensor.name]._array) in graph.metadata.merged:
             tensor.doc_string = ROLES["param"]
+    _restore_calls(model.graph, written.nodes, graph)
     _restore_interface(model.graph, graph, outputs)
     if not (unranked := _unranked(model.graph)):
         _check(model)
@@ -106,6 +108,13 @@ def _simplify(graph: Graph, outputs: Sequence[Value], frozen: Mapping[str, Array
         CommonSubexpressions(identities),
     ]
     return run_pass(graph, outputs, rewrites)
+
+
+def _restore_calls(written: onnx.GraphProto, nodes: Mapping[str, Node], graph: Graph) -> None:
+    """Gives the nodes that replace an imported one its exporter's notes, from which an import tells the weights."""
+    for proto in all_nodes(written.node) if graph.metadata.calls else ():
+        if not proto.metadata_props and (node := nodes.get(proto.name)) and not node.origin.op:
+            proto.metadata_props.extend(graph.metadata.calls.get(node.origin.file, ()))
 
 
 def _restore_interface(written: onnx.GraphProto, graph: Graph, outputs: Mapping[str, Value]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 
 import onnx
 from attrs import frozen
@@ -48,6 +49,9 @@ _ARGUMENTS: dict[tuple[str, str], Sequence[int | None]] = {
     ("addmm", "Gemm"): (1, 2, 0),
     ("layer_norm", "LayerNormalization"): (0, 2, 3),
     ("native_layer_norm", "LayerNormalization"): (0, 2, 3),
+    # What a conversion to an older opset makes of these
+    **{(op, "Mul"): (2, 2) for op in ("layer_norm", "native_layer_norm", "rms_norm")},
+    **{(op, "Add"): (3, 3) for op in ("layer_norm", "native_layer_norm")},
     ("rms_norm", "RMSNormalization"): (0, 2),
     ("instance_norm", "InstanceNormalization"): (0, 1, 2),
     ("instance_norm", "BatchNormalization"): (0, 1, 2, 3, 4),
@@ -129,6 +133,11 @@ def read_record(graph: onnx.GraphProto) -> Record | None:
         bool(folds) or any(_KIND in note for note in notes.values()),
         {},
     )
+
+
+def call_notes(node: onnx.NodeProto) -> list[onnx.StringStringEntryProto]:
+    """Copies of the notes from which `Record.call` knows a node's call."""
+    return [copy(entry) for entry in node.metadata_props if entry.key in (_FX_NODE, SCOPES)]
 
 
 def stem(name: str) -> str:

@@ -129,7 +129,7 @@ class _Recorded:
         names = call.argument_at(node, index)
         if names is None:
             return self._own(stored, call)
-        if not names:
+        if not names or (call.op.endswith("_norm") and not self._plan.arrays[stored].ndim):  # such as its epsilon
             return self._constant(node, index)
         if names[0] in record.buffers:
             return self._constant(node, index, record.buffers[names[0]])

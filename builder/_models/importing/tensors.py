@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
@@ -11,11 +12,12 @@ from attrs import astuple
 from builder._ir.graph import Graph
 from builder._ir.metadata import Doubt, Source, StandIn
 from builder._ir.value import Value
+from builder._ir.walk import Live
 from builder._models.importing import views
 from builder._models.importing.evidence import weigh_evidence
 from builder._models.importing.names import TiedParams, register_names
 from builder._models.importing.plan import Form, Plan, Slot, Stated, Tensor
-from builder._models.importing.record import FOLD_NOTE, Record
+from builder._models.importing.record import FOLD_NOTE, Record, call_notes
 from builder._models.importing.recorded import follow_record
 from builder._models.importing.roles import MARKED, NOTED, Role
 from builder._util.origin import Origin
@@ -55,6 +57,11 @@ def note_for_conversion(graph: Graph, record: Record | None, copies: Mapping[str
     notes, header = graph.metadata.notes, graph.metadata.header
     if record:
         notes |= {name: f"{FOLD_NOTE}{sources}" for name, sources in record.folds.items() if not notes.get(name)}
+        nodes = [node for node in Live(graph.metadata.outputs.values()).nodes if node.source]
+        counts = Counter(node.origin.file for node in nodes)
+        graph.metadata.calls = {
+            n.origin.file: call_notes(n.source) for n in nodes if n.source and counts[n.origin.file] == 1
+        }
     if header.producer_name == "pytorch":
         merged = {source: name for name, source in copies.items() if source in notes}
         fix = "Import the model as it was exported, or name the tensor in params= of from_onnx."
