@@ -151,15 +151,20 @@ def moved_int8(y: PatternValue) -> bool:
     return x.op == "DequantizeLinear" and _is_int8(_operands(x)[0]) and _is_per_tensor(x)
 
 
+def biased_int8_products(y: PatternValue) -> list[int]:
+    """The inputs of an Add that are fused with it into a Gemm behind a Reshape, which has the fault of `moved_int8`."""
+    terms = enumerate(map(_skip_no_ops, _operands(y)))
+    return [index for index, x in terms if x.op == "MatMul" and _rank(x) != 2 and moved_int8(x)]
+
+
 def spreading_quantization(y: PatternValue) -> bool:
     """The optimizer lets a QuantizeLinear round more than its own input.
 
     It merges two quantizations into a third, and quantizes the float weights of a product between two.
     """
-    x = _skip_no_ops(_operands(y)[0])
-    if (earlier := _before_moves(x)).op == "DequantizeLinear":
+    if (earlier := _before_moves(_skip_no_ops(_operands(y)[0]))).op == "DequantizeLinear":
         return _skip_no_ops(_operands(earlier)[0]).op == "QuantizeLinear" and _grid(earlier) != _grid(y)
-    x = _skip_no_ops(_operands(x)[0]) if x.op in ("Relu", "Clip") else x
+    x = _skip_no_ops(_operands(earlier)[0]) if earlier.op in ("Relu", "Clip") else earlier
     if x.op in ("Conv", "ConvTranspose", "Gemm"):
         data, weights = map(_skip_no_ops, _operands(x)[:2])
         return weights.op != "DequantizeLinear" and _before_moves(data, "Pad").op == "DequantizeLinear"

@@ -55,6 +55,59 @@ def test_a_fused_op_keeps_its_bias_trainable_and_its_scales_constant():
     assert list(Builder.from_onnx(model).params) == ["bias"]
 
 
+def old_export(name, module, array, producer="pytorch"):
+    """A product, and then a sum with `array`, under the names that PyTorch's old exporter gives."""
+    model = two_products(np.float32(array), "y = Add(h, v)")
+    product, add = model.graph.node
+    model.producer_name, add.name = producer, f"/{module}/Add"
+    product.output[0] = add.input[0] = "/MatMul_output_0"
+    model.graph.initializer[1].name = add.input[1] = name
+    return model
+
+
+LEARNED = np.random.default_rng(0).normal(size=(4, 4, 4))
+
+
+@pytest.mark.parametrize("producer", ["pytorch", "onnx.quantize"])
+@pytest.mark.parametrize(
+    ("name", "module", "array", "role"),
+    [
+        ("onnx::Add_7", "embeddings", LEARNED, "param"),
+        ("flow.steps.0.m", "flow/steps.0", LEARNED[0, :, :1], "param"),
+        ("stft.window", "stft", LEARNED[0], "constant"),
+        ("/head/Concat_output_0", "head", np.arange(16).reshape(4, 4) + 0.5, "constant"),
+        ("onnx::Add_7", "", LEARNED, "doubt"),
+        ("onnx::Add_7", "embeddings", LEARNED[[0, 0, 1, 2]], "doubt"),
+        ("onnx::Add_7", "embeddings", np.sort(LEARNED, None).reshape(4, 4, 4), "doubt"),
+        ("flow.steps.0.mean", "flow/steps.0", LEARNED[0, :, :1], "doubt"),
+        ("flow.steps.0.m", "flow/steps.0", [[0.485], [0.456], [0.406], [0.5]], "doubt"),
+    ],
+)
+def test_names_and_elements_tell_the_old_exporters_parameters_from_buffers(name, module, array, role, producer):
+    model = old_export(name, module, array, producer)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    b = Builder.from_onnx(model)
+    if role == "doubt":
+        with pytest.raises(BuildError, match="buffer"):
+            trainer_of(b)
+    else:
+        assert trained(b) == ({"w", name} if role == "param" else {"w"})
+
+
+def test_a_tie_is_found_behind_fake_quantization():
+    text = """g (int64[2,3] x) => (float[2,3,4] y) {
+        wq = QuantizeLinear(w, s)  wd = DequantizeLinear(wq, s)  vq = QuantizeLinear(v, s)  vd = DequantizeLinear(vq, s)
+        h = Gather(wd, x)  y = MatMul(h, vd) }"""
+    assert trained(Builder.from_onnx(model_from(text, w=W, v=W.T, s=np.float32(0.1)))) == {"w"}
+
+
+def test_a_learned_exponent_stays_a_param_in_an_export(b):
+    y = b.input("x", "float32", [2]) ** b.param("p", np.float32(2))
+    again = Builder.from_onnx(b.to_onnx({"y": y}))
+    Trainer(again.outputs["y"].sum(), optim.SGD(0.1)).step({"x": [1, 2]})
+    assert_allclose(again.get_weights()["p"], 2 - 0.4 * np.log(2), rtol=1e-6)
+
+
 def test_the_transpose_of_an_embedding_is_tied_to_it():
     model = model_from("g (int64[2,3] x) => (float[2,3,4] y) { h = Gather(w, x) y = MatMul(h, v) }", w=W, v=W.T)
     b, indices = Builder.from_onnx(model), X["x"] % 4

@@ -5,7 +5,8 @@ import warnings
 import pytest
 from numpy.testing import assert_allclose
 
-from builder import Builder, BuildError, Trainer, losses, optim
+import builder
+from builder import Builder, BuildError, FeedError, Trainer, losses, optim
 
 pytestmark = pytest.mark.slow
 
@@ -22,8 +23,8 @@ def module_of(forward, **members):
 
 
 def transformer():
-    """Its layers are deep copies with zero biases, and its decoder splits a projection."""
-    model = nn.Transformer(8, 2, 2, 1, 16, dropout=0, batch_first=True)
+    """Its layers are deep copies with zero biases, and its decoder splits and merges projections."""
+    model = nn.Transformer(8, 2, 1, 2, 16, dropout=0, batch_first=True)
     return module_of(lambda m, x: m.net(x, x.tanh()), net=model), torch.randn(2, 3, 8)
 
 
@@ -55,6 +56,36 @@ def convolutions():
     return module, torch.randn(2, 2, 3, 3)
 
 
+def relative_positions():
+    def forward(m, x):
+        return m.fc(x) + m.table[m.index].permute(2, 0, 1) + m.words[(x[..., 0] > 0).long()]
+
+    tables = {"table": nn.Parameter(torch.randn(7, 2)), "words": nn.Parameter(torch.randn(2, 4))}
+    module = module_of(forward, fc=nn.Linear(4, 4), **tables)
+    module.register_buffer("index", torch.arange(4)[:, None] - torch.arange(4) + 3)
+    return module, torch.randn(2, 4, 4)
+
+
+def rounded(x):
+    return x + ((x * 8).round() / 8 - x).detach()
+
+
+def rounded_activations():
+    return module_of(lambda m, x: m.b(rounded(m.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 4)), torch.randn(2, 4)
+
+
+def rounded_weights():
+    return module_of(lambda m, x: x @ rounded(m.weight), weight=nn.Parameter(torch.randn(4, 4))), torch.randn(2, 4)
+
+
+def fake_quantized():
+    def forward(m, x):
+        x, weight = (torch.fake_quantize_per_tensor_affine(t, 0.0137, 0, -128, 127) for t in (x, m.fc.weight))
+        return nn.functional.linear(x, weight, m.fc.bias)
+
+    return module_of(forward, fc=nn.Linear(4, 4)), torch.randn(2, 3, 4)
+
+
 def weight_norm():
     return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))), torch.randn(2, 3, 4)
 
@@ -79,13 +110,18 @@ def shared_layer():
     return module, torch.randn(2, 3, 4)
 
 
-def train(make, path, **options):
+def export(make, path, **options):
     torch.manual_seed(0)
     module, x = make()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(module.eval(), (x,), path, input_names=["x"], output_names=["y"], verbose=False, **options)
-    b, target = Builder.from_onnx(path), torch.randn_like(module(x))
+    return module, x
+
+
+def train(make, path, through=None, **options):
+    module, x = export(make, path, **options)
+    b, target = Builder.from_onnx(through(path) if through else path), torch.randn_like(module(x))
     ours = Trainer(losses.mse_loss(b.outputs["y"], target.numpy()), optim.SGD(0.05, momentum=0.9, weight_decay=0.1))
     theirs = torch.optim.SGD(module.parameters(), 0.05, momentum=0.9, weight_decay=0.1)
     for _ in range(4):
@@ -111,7 +147,38 @@ def test_ties_buffers_partial_tables_and_stopped_gradients(tmp_path):
     assert "Where" not in {node.op_type for node in b.to_onnx(b.outputs).graph.node}
 
 
-@pytest.mark.parametrize("make", [transformer, recurrent, convolutions, weight_norm, equal_norms_of_one_input])
+@pytest.mark.parametrize("make", [relative_positions, fake_quantized, rounded_activations])
+def test_indexed_tables_and_rounding_train_as_in_the_module(make, tmp_path):
+    train(make, tmp_path / "m.onnx")
+
+
+def test_a_conversion_that_decomposes_the_norms_keeps_the_record(tmp_path):
+    b, module = train(transformer, tmp_path / "m.onnx", lambda path: builder.convert(path, 14))
+    assert list(b.params) == list(dict(module.named_parameters()))
+
+
+def test_a_tied_parameter_has_all_its_names_and_a_state_dict_loads(tmp_path):
+    module, x = export(language_model, tmp_path / "m.onnx")
+    b, feeds = Builder.from_onnx(tmp_path / "m.onnx"), {"x": x.numpy()}
+    assert b.params["words.weight"] is b.params["head.weight"]
+    assert "head.weight" not in Builder.from_onnx(tmp_path / "m.onnx", constants="words.*").params
+    Trainer(b.outputs["y"].sum(), optim.SGD(0.1), ["words.*", "places.*"]).step(feeds)
+    assert not torch.equal(torch.tensor(b.get_weights()["head.weight"]), module.words.weight)
+
+    module.words.weight.data *= 2
+    arrays = {name: tensor.numpy() for name, tensor in module.state_dict().items() if name != "inv_freq"}
+    for given in (arrays, {name: array for name, array in arrays.items() if name != "head.weight"}):
+        b.set_weights(given)
+        assert_allclose(b.run(b.outputs["y"], feeds), module(x).detach(), atol=1e-4)
+    for name in ("inv_freq", "places.weight"):
+        with pytest.raises(FeedError, match=f"'{name}' cannot be set"):
+            b.set_weights(arrays | {name: module.state_dict()[name] + 1})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [transformer, recurrent, convolutions, weight_norm, equal_norms_of_one_input, fake_quantized, rounded_activations],
+)
 def test_the_old_exporter_leaves_enough_evidence(make, tmp_path):
     train(make, tmp_path / "m.onnx", dynamo=False)
 
@@ -131,7 +198,7 @@ def test_what_the_default_exporter_has_lost_is_refused_and_the_advice_works(make
     train(make, tmp_path / "m.onnx", optimize=False)
 
 
-@pytest.mark.parametrize("make", [folded_batch_norm, shared_layer, gate_of_one])
+@pytest.mark.parametrize("make", [shared_layer, gate_of_one, rounded_weights])
 def test_what_the_old_exporter_leaves_open_is_refused(make, tmp_path):
     with pytest.raises(BuildError, match="does not tell how"):
         train(make, tmp_path / "m.onnx", dynamo=False)
@@ -143,5 +210,15 @@ def test_a_convolution_keeps_its_module_when_a_batch_norm_is_folded_in(tmp_path)
     assert [node.module for node in Builder.from_onnx(tmp_path / "m.onnx").nodes()] == ["0"]
 
 
-def test_the_old_exporter_keeps_a_batch_norm_without_constant_folding(tmp_path):
-    train(folded_batch_norm, tmp_path / "m.onnx", dynamo=False, do_constant_folding=False)
+def test_the_old_exporters_convolution_with_a_batch_norm_folded_in_trains_as_one_layer(tmp_path):
+    module, x = export(folded_batch_norm, tmp_path / "m.onnx", dynamo=False)
+    b, fused = Builder.from_onnx(tmp_path / "m.onnx"), nn.utils.fuse_conv_bn_eval(*module)
+    Trainer((b.outputs["y"] ** 2).mean(), optim.SGD(0.1)).step({"x": x.numpy()})
+    (fused(x) ** 2).mean().backward()
+    torch.optim.SGD(fused.parameters(), 0.1).step()
+    assert_allclose(b.run(b.outputs["y"], {"x": x.numpy()}), fused(x).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [folded_batch_norm, rounded_weights])
+def test_the_old_exporter_loses_nothing_without_constant_folding(make, tmp_path):
+    train(make, tmp_path / "m.onnx", dynamo=False, do_constant_folding=False)

@@ -5,9 +5,11 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from models import model_from
 from mpi4py import MPI
 from numpy.testing import assert_allclose, assert_equal
 from trainees import DATA, classifier
@@ -225,6 +227,26 @@ def the_job_resumes():
     assert (resumed[0], unbroken[0]) == (3, 0)
     assert_equal(resumed[1:], unbroken[1:])
     assert sorted(os.listdir(f"rank{RANK}")) == ([] if RANK else ["run", "unbroken"])
+
+
+def an_earlier_checkpoint_unties_weights_on_all_ranks():
+    w, batch = np.random.default_rng(0).normal(size=(5, 3)), {"x": np.array([0, 1, 4, 1])}
+    model = model_from("g (int64[N] x) => (double[N,5] y) { h = Gather(w, x) y = MatMul(h, v) }", w=w, v=w.T)
+
+    def make(comm=None, **roles):
+        b = Builder.from_onnx(model, **roles)
+        return b, Trainer((b.outputs["y"] ** 2).mean(), optim.Adam(0.05), threads=1, comm=comm)
+
+    (apart, earlier), (b, trainer) = make(params="v"), make(COMM)
+    earlier.step(batch)
+    with mock.patch("builder._train.checkpoints.checkpoint.adopted", return_value={}):  # as release 0.1 wrote it
+        earlier.save_checkpoint(f"earlier{RANK}.safetensors")
+    assert list(b.params) == ["w"]
+    trainer.load_checkpoint("earlier0.safetensors")
+    for _ in range(2):
+        earlier.step(batch)
+        trainer.step(batch)
+    assert_close(b.get_weights(), apart.get_weights())
 
 
 def leave_early(leave):

@@ -143,6 +143,19 @@ def test_a_breach_without_one_meaning_is_refused(opset, nodes, rule):
         Builder.from_onnx(model_of(opset, [3, 3], nodes))
 
 
+def test_a_node_in_a_local_function_is_repaired_in_an_export_too():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 14, "own" : 1]>
+        g (float[1,2] x, float[2] w) => (float[1,2] y) { y = own.Outer(x, w) }
+        <domain: "own", opset_import: ["" : 14, "own" : 1]>
+        Outer (x, w) => (y) { h = own.Inner(x, w)  y = Neg(h) }
+        <domain: "own", opset_import: ["" : 14]>
+        Inner (x, w) => (y) { y = LayerNormalization(x, w) }""")
+    written, feeds = builder.simplify(model), {"x": np.float32([[1, 5]]), "w": np.float32([2, 3])}
+    assert not [finding for finding in verify.check(written) if finding.severity == "error"]
+    assert_allclose(run_model(written, feeds)["y"], [[2, -3]], rtol=1e-4)
+
+
 def test_only_the_check_command_is_strict(tmp_path, capsys):
     path, result = str(tmp_path / "m.onnx"), str(tmp_path / "result.onnx")
     onnx.save(model_of(*BREACHES["layer norm"][:3]), path)

@@ -71,6 +71,7 @@ def weigh_evidence(
     evidence.doubt_merged(from_pytorch)
     if from_pytorch:
         evidence.doubt_buffers()
+        evidence.doubt_derived()
 
 
 def _sign_of_a_constant(plan: Plan, name: str, from_pytorch: bool) -> str | None:
@@ -194,6 +195,22 @@ class _Evidence:
                 or self._is_learned(name)
             ):
                 plan.doubt([name], f"{name!r} was computed from a parameter or from a buffer.", STATE_IT)
+
+    def doubt_derived(self) -> None:
+        """The old exporter folds arithmetic on a parameter, such as `w / scale`, even if `w` is read elsewhere too."""
+        plan = self._plan
+        named = {
+            (array.shape, patterns.ranking(array)): name
+            for name, array in self._weights().items()
+            if not _COMPUTED.fullmatch(name)
+        }
+        for name, tensor in plan.tensors.items():
+            if not (tensor.guessed and _FOLDED.fullmatch(name) and (order := patterns.ranking(tensor.array))):
+                continue
+            source = named.get((tensor.array.shape, order))
+            if source and not np.array_equal(plan.arrays[source], tensor.array):
+                problem = f"{name!r} seems to be computed from {source!r}, and would not follow it in training."
+                plan.doubt([name, source], problem, "Export the module with do_constant_folding=False.")
 
     def _is_learned(self, name: str) -> bool:
         """Whether the elements vouch for a parameter. Near the top of a model they may be the data's statistics."""

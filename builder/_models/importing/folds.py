@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from attrs import Factory, define
 
-from builder._models.importing import views
+from builder._models.importing import patterns, views
 from builder._models.importing.plan import Form, Plan, Tensor
 from builder._models.importing.record import stem
 from builder._models.importing.roles import Role
@@ -98,6 +98,12 @@ class Parameters:
                 )
                 tensor.array = tensor.extract(array)
         unclear = repeats and any(map(views.is_uniform, tensor.array.reshape(-1, array.shape[-1])))
+        if repeats and not unclear and patterns.has_repeats(tensor.array):  # as in a table of relative positions
+            elements, first, places = np.unique(array, return_index=True, return_inverse=True)
+            unclear = array.itemsize < 4 or patterns.has_round_numbers(elements)  # these may be equal by chance
+            if not unclear:
+                tensor.array, tensor.extract = elements, partial(views.gathered, places=first)
+                form = Form(stored, (name,), partial(views.gathered, places=places.reshape(array.shape)))
         if unclear or any(_overlap(tensor.array, plan.tensors[other].array) for other in others):
             problem = f"The file does not tell which elements of {stored!r} are one element of {parameter!r}."
             plan.doubt([name, *others], problem, REEXPORT)

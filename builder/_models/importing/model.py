@@ -17,8 +17,8 @@ from builder._models.importing.order import sorted_copy
 from builder._models.importing.plan import Plan, Slot, Stated, matches, slot_of
 from builder._models.importing.record import Record, read_record
 from builder._models.importing.roles import MARKED, NOTED, Role, Roles
-from builder._models.importing.stops import Stops, find_stops, without_padding
-from builder._models.importing.tensors import decide, declare, hold, note_for_conversion
+from builder._models.importing.stops import Stops, find_estimators, find_stops, without_padding
+from builder._models.importing.tensors import decide, declare, hold, is_from_pytorch, note_for_conversion
 from builder._models.importing.unmerge import unmerge_attention
 from builder._onnx.header import STANDARD, function_key, header_of
 from builder._onnx.reader import Inputs, Reader
@@ -246,7 +246,7 @@ def import_model(
         named=True,
         main=proto,
         record=record,
-        stops=find_stops(proto, record) if record and tuning else Stops(),
+        stops=_stops(file.proto, record) if tuning else Stops(),
         roles=roles,
         stated=stated,
         uses=roles.of_names((node for node in proto.node if copies.keys().isdisjoint(node.output)), [*stored, *copies]),
@@ -270,6 +270,12 @@ def import_model(
         weights = {y: x for y, x in _copies(proto, stored).items() if reader.uses.get(y) is Role.WEIGHT}
         note_for_conversion(graph, record, weights)
     return graph, dict(reader.scope)
+
+
+def _stops(model: onnx.ModelProto, record: Record | None) -> Stops:
+    if record:
+        return find_stops(model.graph, record)
+    return find_estimators(model.graph) if is_from_pytorch(model, model.graph) else Stops()
 
 
 def _checked(file: ModelFile) -> ModelFile:

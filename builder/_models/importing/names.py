@@ -69,7 +69,7 @@ def _load(name: str, remains: Mapping[str, Value], params: Sequence[str], given:
         if not (np.array_equal(array, new, equal_nan=True) if stored == name else np.isin(array, new).all()):
             held = "the param" if stored in params else "the constant"
             raise FeedError(
-                f"{name!r} cannot be set: the model has only {held} {stored!r} for it, with other elements. "
-                "Leave it out, or export the module again with these weights."
+                f"{name!r} cannot be set: the model has only {held} {stored!r} in its place, which does not "
+                "hold these elements. Leave it out, or export the module again with these weights."
             )
     return {stored: arrays[stored] for stored in params}

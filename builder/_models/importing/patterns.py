@@ -43,6 +43,25 @@ def is_grid(array: Array) -> bool:
     return all((part * 2 % 1 == 0).all() for part in (array.flat[:8], array)) and bool(array.min() < array.max())
 
 
+def has_repeats(array: Array) -> bool:
+    """Whether more elements are equal than chance makes them."""
+    values, share = (array, 0.99) if array.itemsize > 2 else (array.flat[:_SAMPLE], 0.75)
+    return len(np.unique(values)) < share * values.size
+
+
+def has_round_numbers(values: Array) -> bool:
+    """Whether some elements seem to be set by hand, such as 0 or 0.25."""
+    return bool((np.round(values.astype(np.float64), 2).astype(values.dtype) == values).any())
+
+
+def ranking(array: Array) -> bytes:
+    """The order of the first elements, which scaling keeps. Empty if unrelated arrays might share it."""
+    start = array.flat[:16].astype(np.float64)
+    order = np.argsort(start)
+    is_telling = len(np.unique(start)) == 16 and np.ptp(np.diff(order)) > 0
+    return order.tobytes() if is_telling else b""
+
+
 def looks_learned(array: Array) -> bool:
     """Whether the elements are as training leaves them: all different, with no round numbers and in no order."""
     values = array.flat[:_SAMPLE].astype(np.float64)

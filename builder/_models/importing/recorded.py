@@ -74,7 +74,7 @@ class _Recorded:
         plan.tensors = dict(sorted(plan.tensors.items(), key=lambda item: order.get(item[0], len(self._names))))
 
     def _uses_behind(self, node: onnx.NodeProto, index: int) -> list[tuple[onnx.NodeProto, Call | None, int]]:
-        """The calls behind the casts and the fake quantization that a later tool has added, as if they read directly."""
+        """The calls behind the casts and fake quantization that a later tool has added, as if they read directly."""
         uses: list[tuple[onnx.NodeProto, Call | None, int]] = []
         for reader, place in self._plan.consumers(node.output[0]) if node.op_type in ROUNDING and not index else ():
             if call := self._record.call(reader):
@@ -195,6 +195,8 @@ class _Recorded:
         if stored not in self._record.folds:
             return self._parameters.whole(parameter, stored)
         sources = [name for name in self._record.folds[stored] if name not in self._names | self._buffers]
+        if not self._buffers.isdisjoint(self._record.folds[stored]):
+            sources.append("index")  # if the other ops only select, the buffer has the indices
         return self._parameters.folded(parameter, stored, sources, is_argument)
 
     def _constant(self, node: onnx.NodeProto, index: int, buffer: str | None = None) -> Form:

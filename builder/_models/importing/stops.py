@@ -11,7 +11,7 @@ from builder._ir.array.elementwise import where
 from builder._ir.value import Value
 from builder._models.importing.plan import Slot, slot_of
 from builder._models.importing.record import Record
-from builder._onnx.header import all_nodes
+from builder._onnx.header import STANDARD, all_nodes
 
 _DETACHED = re.compile(r"detach(_\d+)?")
 _PADDING_INDEX = re.compile(r"%\w+, %\w+, (\d+)")
@@ -39,6 +39,18 @@ def find_stops(graph: onnx.GraphProto, record: Record) -> Stops:
                 names = call.tensors if given is None else given
                 if name and names and makers.get(name) is not call and all(map(_DETACHED.fullmatch, names)):
                     stops.detached.add(slot_of(node, index))
+    return stops
+
+
+def find_estimators(graph: onnx.GraphProto) -> Stops:
+    """Finds straight-through estimators in a file with no record: `x + (y - x)` is only written with a `.detach()`."""
+    nodes = [node for node in all_nodes(graph.node) if node.domain in STANDARD]
+    differences = {node.output[0]: node for node in nodes if node.op_type == "Sub"}
+    stops = Stops({slot_of(node, 1) for node in differences.values() if node.input[0] == node.input[1]})
+    for node in nodes:
+        for index, name in enumerate(node.input) if node.op_type == "Add" else ():
+            if name in differences and differences[name].input[1] == node.input[1 - index]:
+                stops.detached.add(slot_of(node, index))
     return stops
 
 

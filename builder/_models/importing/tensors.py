@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import onnx
@@ -37,7 +37,7 @@ def decide(
     for name, note in notes.items():
         if note in NOTED and not plan.is_decided(name):
             plan.tensors[name] = Tensor(plan.arrays[name], NOTED[note], MARKED, name)
-    from_pytorch = not record and _is_from_pytorch(header, plan.taken)
+    from_pytorch = not record and is_from_pytorch(header, plan.graph)
     weigh_evidence(plan, copies, graph.metadata.modules, stated.params, from_pytorch)
     if not record:
         plan.tensors = {name: plan.tensors[name] for name in plan.arrays if name in plan.tensors}
@@ -47,8 +47,9 @@ def decide(
     _store_doubts(header, plan.doubts)
 
 
-def _is_from_pytorch(header: onnx.ModelProto, names: Iterable[str]) -> bool:
+def is_from_pytorch(header: onnx.ModelProto, graph: onnx.GraphProto) -> bool:
     """Quantizers and optimizers sign a file with their own name, but keep the names of most values."""
+    names = (name for node in graph.node for name in node.input)
     return header.producer_name == "pytorch" or any(map(_OLD_EXPORTERS_NAME.fullmatch, names))
 
 

@@ -41,6 +41,10 @@ def picked(table: Any, rows: Array) -> Any:
     return (table if table.ndim == 2 else table.reshape(-1, table.shape[-1]))[rows]
 
 
+def gathered(elements: Any, places: Array) -> Any:
+    return (elements if elements.ndim == 1 else elements.reshape(-1))[places]
+
+
 def exponential(x: Any) -> Any:
     return x.exp() if isinstance(x, Value) else np.exp(x)
 

@@ -3,7 +3,7 @@
 from builder._ir.array import core
 from builder._ir.node import Node
 from builder._ops.versions import Rewritten
-from builder._ops.workarounds.common import PatternValue, with_opaque_input
+from builder._ops.workarounds.common import PatternValue, opaque, with_opaque_input
 from builder._ops.workarounds.registry import emit_again, workaround
 from verify._exports import patterns
 
@@ -14,6 +14,13 @@ _HAS_OUTPUT_DTYPE = 21
 def _move_floats(node: Node) -> Rewritten:
     breaks = node.y._graph.opset >= _HAS_OUTPUT_DTYPE and patterns.moved_int8(PatternValue(node.y))
     return with_opaque_input(node, 0) if breaks else None
+
+
+@workaround("Add")
+def _add_apart(node: Node) -> Rewritten:
+    fused = patterns.biased_int8_products(PatternValue(node.y)) if node.y._graph.opset >= _HAS_OUTPUT_DTYPE else []
+    inputs = [opaque(x) if index in fused else x for index, x in enumerate(node.operands)]
+    return emit_again(node, inputs) if fused else None
 
 
 @workaround("QuantizeLinear")

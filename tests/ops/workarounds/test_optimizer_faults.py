@@ -124,6 +124,24 @@ def test_a_barrier_keeps_omitted_inputs_in_their_places(b):
     assert_close([b.run(y, {"x": data}), run_model(b.to_onnx({"y": y}), {"x": data})["y"]], [data[1:3]] * 2)
 
 
+def on_grid(x, scale=0.25):
+    return x.builder.op.DequantizeLinear(x.builder.op.QuantizeLinear(x, scale, np.int8(0)), scale, np.int8(0))
+
+
+def test_a_product_of_int8_values_takes_a_bias(b):
+    data, weight = np.arange(12, dtype="float32").reshape(2, 2, 3), np.float32([[1, 2], [3, 4], [5, 6]])
+    y = on_grid(b.input("x", "float32", data.shape)) @ weight + np.float32([1, 2])
+    found = [b.run(y, {"x": data}), run_model(b.to_onnx({"y": y}), {"x": data})["y"]]
+    assert_close(found, [data @ weight + np.float32([1, 2])] * 2)
+
+
+def test_float_weights_stay_floats_before_a_pool_that_is_quantized(b):
+    data, weight = np.float32([[[0, 0], [30, 20]]]), np.float32([[[100], [0.1]]])
+    h = b.op.Conv(on_grid(b.input("x", "float32", data.shape)), weight, np.float32([0])).relu()
+    y = on_grid(b.op.MaxPool(h, kernel_shape=[2]))
+    assert_close([b.run(y, {"x": data}), run_model(b.to_onnx({"y": y}), {"x": data})["y"]], [np.float32([[[3]]])] * 2)
+
+
 def test_positions_past_a_table_are_an_error(b):
     x = b.input("x", "float32", ["T"])
     y = b.op.Gather(np.float32([1, 2, 3]), b.op.Range(0, x.length(0), 1))

@@ -23,6 +23,7 @@ def test_two_ranks(tmp_path):
         "a_bad_batch_on_one_rank_fails_the_step_on_all",
         "what_cannot_be_shared_is_reported",
         "the_ranks_share_the_axis_of_the_rows",
+        "an_earlier_checkpoint_unties_weights_on_all_ranks",
     )
 
 
