@@ -13,6 +13,7 @@ import onnx
 import onnxruntime
 
 from builder import Builder, Trainer, losses, nn, optim, summary
+from builder._onnx.convert import write
 
 MIB = 2**20
 
@@ -65,6 +66,13 @@ def growth(model, feeds, plain):
     return status("VmHWM") - before
 
 
+def untuned_step(trainer):
+    """The graph that `summary` describes. `step_model()` has other forms of the convolutions."""
+    step = trainer._step
+    outputs = {"loss": step.loss} | {f"next.{name}": value for name, value in step.after.items()}
+    return write(step.graph, outputs, step.graph.opset, {}, list(step.before.values())).model
+
+
 def measured(model, feeds, plain):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         grown = pool.apply(growth, (model.SerializeToString(), feeds, plain))
@@ -82,7 +90,7 @@ def main():
         x, label = {"x": np.ones(shape, np.float32)}, {"label": np.zeros(shape[0], np.int64)}
         cases = {
             "inference": (logits, b.to_onnx({"logits": logits}), x),
-            "step": (trainer, trainer.step_model(), x | label | trainer.state()),
+            "step": (trainer, untuned_step(trainer), x | label | trainer.state()),
         }
         for name, (subject, model, feeds) in cases.items():
             estimate = summary(subject, {"x": shape}).peak_bytes

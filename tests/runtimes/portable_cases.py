@@ -98,6 +98,12 @@ def activations(b, x):
     return b.op.Concat(*(layer()(h) for layer in layers), axis=1)
 
 
+@case(*VECTOR)
+def indexing(b, x):
+    h = nn.Linear(6)(x)
+    return b.op.Concat(h[:, ::-1], h[:, [-1, 0, 0]], h.topk(2)[0], h.cumsum(1), h.pad([2, 0], axes=[1]), axis=1)
+
+
 @case(5, dtype="int64")
 def transformer(b, x):
     h = nn.Embedding(11, 8)(x)

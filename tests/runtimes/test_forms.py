@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import op_types, run_model, sample
+from helpers import choose, op_types, run_model, sample
 from numpy.testing import assert_allclose, assert_array_equal
 from other_runtimes import RUNTIMES, load
 
@@ -67,6 +67,16 @@ def test_a_subgraphs_result_survives_a_growing_batch(b, add_one):
         assert_allclose(run({"x": np.ones((rows, 4), np.float32)})["y"], np.full(rows, 9), rtol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int32", "int64", "uint8", "float32"])
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_an_if_passes_on_any_dtype(b, runtime, dtype):
+    x, y = (b.input(name, dtype, ["N", 2]) for name in "xy")
+    model = b.to_onnx({"z": choose(b, b.input("first", "bool", []), lambda: x, lambda: y)})
+    array = np.array([[0, 2**24 + 1], [3, 0]]).astype(dtype)
+    found = load(runtime, model)({"x": array, "y": array[::-1].copy(), "first": True})["z"]
+    assert_array_equal(found, array, strict=True)
+
+
 @pytest.mark.parametrize("shape", [(), (2,), (2, 3), (2, 1, 3)])
 @pytest.mark.parametrize("runtime", WITH_LOOPS)
 def test_a_while_loop_stacks_rows_of_any_rank(b, runtime, shape):
@@ -114,9 +124,13 @@ def test_a_reversed_rnn_starts_at_the_last_step(b, runtime):
     assert_allclose(found[0, 0], np.tanh(x[0] + np.tanh(x[1] + np.tanh(x[2]))), atol=1e-5)
 
 
-def test_a_file_that_is_only_converted_does_not_grow(b):
+def test_converting_keeps_our_forms_and_adds_none_to_another_producers_file(b):
     model = b.to_onnx({"y": _loop(b, _branch(b, b.input("x", "float32", ["N", 4])))})
-    assert op_types(builder.convert(model, 21)) == op_types(model)
+    converted = builder.convert(model, 21)
+    assert op_types(converted) == op_types(model)
+    assert_allclose(load("reference", converted)({"x": np.ones((1, 4), np.float32)})["y"], np.full((1, 4), 3))
+    model.producer_name = "another"
+    assert "Expand" not in op_types(builder.convert(model, 21))
 
 
 def test_the_step_model_is_that_of_the_trainer_as_it_was_made():

@@ -22,14 +22,14 @@ def portable_if(node: Node) -> Rewritten:
 
 
 def kept_alive(y: Value) -> Value:
-    """Slices all of a subgraph's result, if its size is symbolic.
+    """Expands an If's result to its own shape, if that is symbolic.
 
     OpenVINO lends that result's memory to later tensors, and loses its elements when it makes room for a larger one.
-    It keeps what is read by a node whose shape depends on data. A Reshape would be optimized away.
+    It keeps what is read by a node whose shape depends on data. It would remove a Reshape, and a Slice hides sizes.
     """
     if y._type.containers or y._type.shape is None or core.fixed_shape(y) is not None:
         return y
-    return core.shaped_like(op("Slice", y, [0] * y.ndim, op("Shape", y)), y)
+    return core.shaped_like(op("Expand", y, op("Shape", y)), y)
 
 
 def _replace_empty_constants(branch: Frame, other: Frame) -> None:

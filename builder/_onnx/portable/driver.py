@@ -1,6 +1,6 @@
 """The pass that gives an exported graph its portable forms. Our own sessions do without them."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 
 from builder._ir.copy import CopyHooks
@@ -13,26 +13,32 @@ from builder._passes.driver import run_pass, shaped_like_outputs
 from builder._passes.simplify import CommonSubexpressions, Identities
 
 _OLDEST = 11  # the forms need Range and Gather's negative axes, which older opsets lack
+_UNDONE: dict[str, Rewrite] = {"If": branches.portable_if, "Loop": loops.state_condition}
 
 
 def portable(values: Sequence[Value], opset: int, frozen: Container[str]) -> list[Value]:
     """Returns equals of the values of a folded graph, in which the `frozen` weights will be initializers.
 
-    Imported nodes stay as their file had them, unless the graph differentiates them.
+    Imported nodes stay as their file had them, unless the graph differentiates them. In a file of ours, the forms that
+    reading and simplifying have undone are restored.
     """
     nodes = Live(values).nodes
     has_gradients = any(node.origin.phase == "backward" for node in nodes)
-    forms = _Forms(opset, frozen, keep_imported=not has_gradients)
-    if opset < _OLDEST or not any(map(forms.may_change, nodes)):
+    is_ours = values[0]._graph.metadata.header.producer_name == "onnxwright"
+    forms = _Forms(opset, frozen, None if has_gradients else _UNDONE if is_ours else {})
+    if opset < _OLDEST or not any(map(forms.form_of, nodes)):
         return list(values)
     return run_pass(values[0]._graph, values, [forms, CommonSubexpressions(Identities())]).outputs
 
 
 class _Forms(CopyHooks):
-    """Offers each copied node to the form for its op. The nodes that a form makes stay as they are."""
+    """Offers each copied node to the form for its op. The nodes that a form makes stay as they are.
 
-    def __init__(self, opset: int, frozen: Container[str], keep_imported: bool) -> None:
-        self._frozen, self._keep_imported, self._busy = frozen, keep_imported, False
+    Imported nodes get the forms `for_imported`, or with None the same as the others.
+    """
+
+    def __init__(self, opset: int, frozen: Container[str], for_imported: Mapping[str, Rewrite] | None) -> None:
+        self._frozen, self._busy = frozen, False
         self._forms: dict[str, Rewrite] = {
             **operators.FORMS,
             **dict.fromkeys(hashing.OPS, partial(hashing.in_int32, opset)),
@@ -40,22 +46,25 @@ class _Forms(CopyHooks):
             "Loop": loops.portable_loop,
             "Scan": partial(loops.carry_outer_values, frozen=frozen),
         }
+        self._for_imported = self._forms if for_imported is None else for_imported
 
-    def may_change(self, node: Node) -> bool:
-        if node.foreign or (node.source and self._keep_imported):
-            return False
-        return hashing.is_unsigned(node) if node.op in hashing.OPS else node.op in self._forms
+    def form_of(self, node: Node) -> Rewrite | None:
+        if node.foreign or (node.op in hashing.OPS and not hashing.is_unsigned(node)):
+            return None
+        return (self._for_imported if node.source else self._forms).get(node.op)
 
     def needs_loop(self, body: Body) -> bool:
         assert body.owner
-        return self.may_change(body.owner) and loops.needs_loop(body, self.copy.live, self._frozen)
+        return bool(self.form_of(body.owner)) and loops.needs_loop(body, self.copy.live, self._frozen)
 
     def __call__(self, node: Node) -> Rewritten:
-        if self._busy or not self.may_change(self.copy.current) or not self.may_change(node):
+        original = self.copy.current  # an If or a loop learns only later that it was imported
+        form = None if self._busy else self.form_of(original if node.frames and original.op == node.op else node)
+        if form is None:
             return None
         self._busy = True
         try:
-            results = self._forms[node.op](node)
+            results = form(node)
         finally:
             self._busy = False
         return results and shaped_like_outputs(results, node)

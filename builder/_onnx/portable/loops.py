@@ -44,12 +44,17 @@ def carry_outer_values(node: Node, frozen: Container[str]) -> Rewritten:
     return loops.add_loop(body, node.inputs, carried_at, types)[: len(node.outputs)]
 
 
-def portable_loop(node: Node) -> Rewritten:
-    """States a Loop's condition, without which onnx.reference runs no iteration, and keeps its stacks' shapes."""
-    body, graph = node.body, node.y._graph
-    assert body
+def state_condition(node: Node) -> Rewritten:
+    """Gives a Loop a condition, without which onnx.reference runs no iteration."""
     if node.input(1) is None:
-        node.inputs = node.inputs[0], graph.constant(np.array(True))
+        node.inputs = node.inputs[0], node.y._graph.constant(np.array(True))
+    return None
+
+
+def portable_loop(node: Node) -> Rewritten:
+    body = node.body
+    assert body
+    state_condition(node)
     return [y if at in body.carried_at else _stack(node, body, at) for at, y in enumerate(list(node.outputs))]
 
 

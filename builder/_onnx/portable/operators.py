@@ -13,6 +13,7 @@ from builder._ops.workarounds.registry import emit_again
 from verify._exports import INT64, read_windows
 
 _MAX_SPLIT_GROUPS = 32
+_TO_THE_END = 2**63 - 1
 
 
 def _conv_as_product(node: Node) -> Rewritten:
@@ -88,6 +89,18 @@ def _with_bias(y: Value, bias: Sequence[Value], rank: int) -> Value:
     return y + bias[0].unsqueeze(list(range(1, rank - 1))) if bias else y
 
 
+def _crop_by_slicing(node: Node) -> Rewritten:
+    """tract aborts on a Pad by a negative amount, which a Pad's gradient is."""
+    if node.opset < 11 or node.attr("mode") != "constant":
+        return None
+    amounts, given = node.operands[1]._type.numbers, node.input(3)
+    if not amounts or max(amounts) > 0 or not any(amounts):
+        return None
+    count = len(amounts) // 2
+    starts, ends = [-amount for amount in amounts[:count]], [amount or _TO_THE_END for amount in amounts[count:]]
+    return [op("Slice", node.x, starts, ends, None if given is None else given.astype(INT64))]
+
+
 def _evaluated_indices(node: Node) -> Rewritten:
     """tract keeps indices that are computed from a symbolic size as formulas, until a Cast to another type."""
     data, indices, updates = node.operands
@@ -105,6 +118,7 @@ def _is_offset(indices: Value) -> bool:
 FORMS: dict[str, Rewrite] = {
     "Conv": _conv_as_product,
     "ConvTranspose": _conv_transpose,
+    "Pad": _crop_by_slicing,
     "ScatterElements": _evaluated_indices,
     **dict.fromkeys(["RNN", "GRU", "LSTM"], _recurrent),
 }
