@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 # tract has no Loop, and loads no second If.
 NO_STEP_ON_TRACT = {
-    *("digits", "nested_branches", "branch_for_each_row", "accumulation"),
+    *("digits", "nested_branches", "branch_for_each_row"),
     *("rnn", "gru", "lstm", "scan", "loop", "ctc"),
 }
 NO_EXPORT_ON_TRACT = {"nested_branches", "branch_for_each_row", "loop"}

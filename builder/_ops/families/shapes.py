@@ -89,7 +89,8 @@ def _reshaped_to_any_rank(x: Value, shape: Value) -> Value:
 
 def _emptied(flat: Value, axes: list[int]) -> Value:
     """`flat` with more `axes`, whose size is 0 if it is empty and else 1."""
-    size = op("Shape", flat).astype("bool").astype("int64")
+    # Old opsets compare only floats, and OpenVINO takes a Cast of a symbolic size to bool for false.
+    size = (op("Shape", flat).astype("float32") > 0).astype("int64")
     return op("Tile", flat.unsqueeze(axes), op("Concat", [1], *[size] * len(axes), axis=0))
 
 
