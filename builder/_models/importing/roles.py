@@ -43,7 +43,18 @@ _SETTINGS = {
 }
 _ALL_SETTINGS = ("QLinearConv", "QLinearMatMul", "NonMaxSuppression", "OneHot")
 # The first input of these ops has the role of their output.
-_CARRIERS = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand")
+_CARRIERS = (
+    "Identity",
+    "Cast",
+    "CastLike",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Gather",
+    "Expand",
+    "Transpose",
+)
 # The inputs of these ops have the role of their output, if it is computed from constants and shapes alone.
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Floor", "Ceil", "Reciprocal")
 # onnxruntime's own quantized ops, such as QGemm and MatMulNBits.
