@@ -1,5 +1,6 @@
 """The evidence in a graph, the user's word, and the refusal where a role is in doubt."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -99,6 +100,21 @@ def test_a_tie_is_found_behind_fake_quantization():
         wq = QuantizeLinear(w, s)  wd = DequantizeLinear(wq, s)  vq = QuantizeLinear(v, s)  vd = DequantizeLinear(vq, s)
         h = Gather(wd, x)  y = MatMul(h, vd) }"""
     assert trained(Builder.from_onnx(model_from(text, w=W, v=W.T, s=np.float32(0.1)))) == {"w"}
+
+
+def test_equal_weights_of_two_layers_that_an_optimizer_has_merged_are_refused():
+    model = model_from("g (float[4] x) => (float[4] y) { h = Mul(x, w) y = Mul(h, w) }", w=np.ones(4, "f"))
+    model.graph.initializer[0].name = "layers.0.norm.weight"
+    for index, node in enumerate(model.graph.node):
+        node.name, node.input[1] = f"/layers.{index}/norm/Mul", "layers.0.norm.weight"
+    with pytest.raises(BuildError, match=r"'layers.0.norm' and 'layers.1.norm'"):
+        trainer_of(Builder.from_onnx(model))
+
+
+def test_float8_weights_before_a_dequantization_are_constants():
+    text = "g (float[4,4] x) => (float[4,4] y) { t = Transpose(q) w = DequantizeLinear(t, s) y = Gemm(x, w, bias) }"
+    model = model_from(text, q=W.astype(ml_dtypes.float8_e4m3fn), s=np.float32(0.1), bias=W[0])
+    assert list(Builder.from_onnx(model).params) == ["bias"]
 
 
 def test_a_learned_exponent_stays_a_param_in_an_export(b):

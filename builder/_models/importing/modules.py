@@ -56,12 +56,20 @@ def _paths_from_weights(reads: dict[str, set[str]]) -> dict[str, str]:
     for layer, names in reads.items():
         for name in sorted(names):
             scope, path = layer, name.rpartition(".")[0]
+            if not _has_indices_of(path, dotted(layer)):
+                continue  # an optimizer has merged the layer's own weight with this one
             while "/" in scope and path.endswith("." + (last := scope.rpartition("/")[2])):
                 known.setdefault(scope, path)
                 scope, path = scope.rpartition("/")[0], path.removesuffix("." + last)
             if scope and "/" not in scope and path.endswith("." + scope):
                 known.setdefault(scope, path)
     return known
+
+
+def _has_indices_of(path: str, module: str) -> bool:
+    """Whether the numbers in a module's path, as in "layers.1", are in `path` too, and in their order."""
+    parts = iter(path.split("."))
+    return all(part in parts for part in module.split(".") if part.isdigit())
 
 
 def _path(layer: str, known: dict[str, str]) -> str:
