@@ -28,6 +28,8 @@ def lower_pool(layout: Layout, node: Node) -> Rewritten:
     if len(node.outputs) > 1 or x.dtype != FLOAT32 or x.shape is None or node.y.shape is None:
         return None
     windows, is_max = read_windows(node.attr, node.attr("kernel_shape")), node.op == "MaxPool"
+    if not is_max and set(node.y.shape[2:]) == {1} and all(map(_covers, windows, x.shape[2:])):
+        return [core.shaped_like(op("GlobalAveragePool", x), node.y)]
     if not all(map(_is_plain, windows, x.shape[2:])) or not (is_max or all(map(_tiles, windows, x.shape[2:]))):
         return None
     pool = partial(_max_pool, layout.native) if is_max else _average_pool
@@ -37,6 +39,12 @@ def lower_pool(layout: Layout, node: Node) -> Rewritten:
     if core.usual_count(x) < _MIN_SIZE or x._graph.opset < 11:
         return None
     return [core.shaped_like(pool(x, windows, 2), node.y)]
+
+
+def _covers(window: Window, size: object) -> bool:
+    """Whether a window holds a whole axis and no padding. With `ceil_mode` it may be much longer than the axis."""
+    is_unpadded = not (window.begin or window.end or window.same)
+    return is_unpadded and window.dilation == 1 and isinstance(size, int) and 0 < size <= window.kernel
 
 
 def _is_plain(window: Window, size: object) -> bool:

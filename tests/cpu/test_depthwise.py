@@ -175,6 +175,12 @@ def test_a_batch_norm_keeps_its_digits_far_from_zero(b, native):
     assert trainer.step({"x": image}) == pytest.approx(1, abs=1e-4)
 
 
+def test_a_window_longer_than_the_image_is_a_global_pool(b):
+    y = param(b, 2, 3, 4, 5).avg_pool([9, 9], strides=[9, 9], ceil_mode=1, count_include_pad=1)
+    assert "AveragePool" not in lowered_ops(b, [y], False)
+    check_step(b, [y], {}, False)
+
+
 def test_a_clip_passes_the_cotangent_at_its_limits(b):
     start = np.float32([-1, -0.0, 0, 3, 6, 7])
     Trainer(b.param("w", start).clip(0, 6).sum(), optim.SGD(1)).step({})
