@@ -28,7 +28,7 @@ bench: .venv/installed
 	$(BIN)/python -m compileall -q builder verify
 	$(BIN)/python benchmarks/steps/speed.py $(ONLY)
 ifndef ONLY
-	for script in steps/branches steps/fresh building; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in steps/branches steps/fresh vmap building; do $(BIN)/python benchmarks/$$script.py || exit; done
 endif
 
 pytorch: .venv/installed
