@@ -39,8 +39,8 @@ class Subject:
 def subject_of(given: Inspectable) -> Subject:
     if isinstance(given, Trainer):
         step = given._step
-        source, graph, names = given._graph, step.graph, ["loss", *step.metrics]
-        outputs = [step.loss, *step.metrics.values(), *step.after.values()]
+        outputs = step.portable([step.loss, *step.metrics.values(), *step.after.values()])
+        source, graph, names = given._graph, outputs[0]._graph, ["loss", *step.metrics]
     else:
         names, values = _read(given)
         source = graph = core.graph_of(*values)
