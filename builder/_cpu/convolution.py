@@ -1,4 +1,4 @@
-"""Conv as matrix products on images in HWNC order, chosen by an estimate of a whole step's cost.
+"""Picks a convolution's form by an estimate of a whole step's cost, and builds those for images in HWNC order.
 
 Costs are in multiply-adds for one image, forward and backward together.
 """
@@ -61,9 +61,11 @@ def _as_products(node: Node, layout: Layout, input_needs_gradient: bool, stored:
     if not input_needs_gradient and has_small_patches and max(node.y.shape[2:]) <= _MAX_SIDE:
         return layout.to_nchw(_by_patches(x, w, bias, windows), node.y)
     in_pairs, depth = stored is not None and _is_dense(stored), min(core.dims(w)[:2])
-    if layout.native and in_pairs and tiles.fits(windows) and depth >= _MIN_DEPTH and not _is_small(x.shape[2:], depth):
+    plan = _cheapest(x, w, windows, _direct_cost(node, windows, x in layout), in_pairs)
+    is_deep = depth >= (_MIN_DEPTH // 2 if plan else _MIN_DEPTH)  # matrices are easier to beat than the Conv
+    if layout.native and in_pairs and tiles.fits(windows) and is_deep and not _is_small(x.shape[2:], depth):
         y = tiles.convolve(layout.to_hwnc(x), w, windows)
-    elif plan := _cheapest(x, w, windows, _direct_cost(node, windows, x in layout), in_pairs):
+    elif plan:
         y = _by_tiles(layout.to_hwnc(x), w, *plan)
     else:
         return None

@@ -1,6 +1,7 @@
 """The forms for images and signals that stay in NCHW order, against NumPy in float64."""
 
 import math
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -18,10 +19,9 @@ from builder._cpu.nchw import blocked, shifts
 from verify._window import Window
 
 AS_PRODUCTS = convolution._as_products
-windows = st.builds(
-    Window, st.integers(1, 7), st.integers(1, 3), st.integers(1, 2), st.integers(0, 3), st.integers(0, 3),
-    st.just("NOTSET"), st.just(False),
-)  # fmt: skip
+explicit = partial(Window, auto_pad="NOTSET", ceil_mode=False)
+pads = st.integers(0, 3)
+windows = st.builds(explicit, st.integers(1, 7), st.integers(1, 3), st.integers(1, 2), pads, pads)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -113,15 +113,13 @@ def test_a_fill_value_reaches_only_its_own_outputs(b, fill):
     x[..., :2] = x[..., -1] = fill
     y = image_of(b, x, False).conv(b.param("w", w))[..., 2:-1]
     _, _, gradients = step(b, y.sum(), {"x": x})
-    plain = Window(3, 1, 1, 0, 0, "NOTSET", False)
+    plain = explicit(3, 1, 1, 0, 0)
     assert_near(gradients["w"], correlation(x[..., 2:-1], w, np.ones((2, 2, 4, 4)), [plain] * 2)[2])
     assert not gradients["shift"][..., :2].any()
 
 
-TILES = [Window(size, size, 1, 0, 0, "NOTSET", False) for size in (1, 2, 3, 4)]
-OTHERS = [
-    Window(*window, "NOTSET", False) for window in [(3, 2, 1, 1, 1), (3, 2, 1, 0, 0), (2, 2, 1, 0, 1), (4, 3, 1, 3, 2)]
-]
+TILES = [explicit(size, size, 1, 0, 0) for size in (1, 2, 3, 4)]
+OTHERS = [explicit(*window) for window in [(3, 2, 1, 1, 1), (3, 2, 1, 0, 0), (2, 2, 1, 0, 1), (4, 3, 1, 3, 2)]]
 
 
 @pytest.mark.slow
@@ -215,7 +213,7 @@ def test_a_network_for_any_size(place, opset):
 def test_a_large_batch_is_taken_image_by_image(b, monkeypatch, batch, width):
     monkeypatch.setattr(shifts, "_LARGE_IMAGE", 10)
     monkeypatch.setattr(shifts, "_LARGE_BATCH", 250)
-    window, w = Window(3, 1, 1, 1, 1, "NOTSET", False), sample(3, 2, 3, 3, dtype="float32")
+    window, w = explicit(3, 1, 1, 1, 1), sample(3, 2, 3, 3, dtype="float32")
     y = b.input("x", "float32", [batch, 2, 4, width]).conv(b.param("w", w), pads=[1] * 4)
     loss = (y * b.input("g", "float32", y.shape)).sum()
     for rows in [3, 2, 0] if batch == "N" else [3]:
@@ -228,8 +226,8 @@ def test_a_large_batch_is_taken_image_by_image(b, monkeypatch, batch, width):
 def test_automatic_pads(b, auto_pad, symbolic):
     x, w, g = (sample(*shape, dtype="float32") for shape in [(2, 3, 7), (4, 3, 4), (2, 4, 7)])
     y = image_of(b, x, symbolic).conv(b.param("w", w), auto_pad=auto_pad)
-    pads = (1, 2) if auto_pad == "SAME_UPPER" else (2, 1)
-    expected, dx, dw = correlation(x, w, g, [Window(4, 1, 1, *pads, "NOTSET", False)])
+    ends = (1, 2) if auto_pad == "SAME_UPPER" else (2, 1)
+    expected, dx, dw = correlation(x, w, g, [explicit(4, 1, 1, *ends)])
     _, loss, gradients = step(b, (y * g).sum(), {"x": x})
     assert loss == pytest.approx((expected * g).sum(), abs=1e-3)
     assert_near(gradients["w"], dw)
