@@ -15,7 +15,7 @@ from builder._ir.walk import Live
 from verify._window import Window
 
 pytestmark = pytest.mark.usefixtures("kernel_cache")
-both_ways = pytest.mark.parametrize("native", [False, True])
+both_ways = pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(autouse=True, scope="module")
