@@ -189,6 +189,14 @@ def test_a_file_whose_notes_were_stripped_is_refused():
         trainer_of(Builder.from_onnx(model))
 
 
+def test_a_weight_whose_dequantization_is_spelled_out_is_frozen_without_doubt():
+    model = onnx.load(DEFAULT)
+    weight = next(tensor for tensor in model.graph.initializer if tensor.name == "val_2")
+    weight.CopyFrom(onnx.numpy_helper.from_array(np.eye(4, dtype="int8"), "integers"))
+    model.graph.node.insert(0, onnx.helper.make_node("Cast", ["integers"], ["val_2"], to=1))
+    assert trained(Builder.from_onnx(model)) == set(Builder.from_onnx(DEFAULT).params) - {"fc.weight"}
+
+
 def test_merged_weights_are_refused_once_the_whole_record_is_gone():
     model = onnx.load(DEFAULT)
     for part in (model.graph, *model.graph.value_info, *model.graph.node):

@@ -21,6 +21,7 @@ from builder._util.origin import layer_of
 Nodes = Sequence[tuple[onnx.NodeProto, Call | None]]
 
 _OF_A_LAYER = re.compile(r"(.*[._])?(weight|bias)(_\w+)?")
+_BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)  # a conversion spells out their dequantization
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 
 
@@ -28,7 +29,8 @@ def doubt_lost_parameters(
     plan: Plan, record: Record, nodes: Nodes, held: Container[str], seen: Container[str | None]
 ) -> None:
     """`held` are the parameters that the plan accounts for, and `seen` those that the file mentions."""
-    if any(QUANTIZED.search(node.op_type) for node, _ in nodes):
+    has_bytes = any(tensor.data_type in _BYTES and len(tensor.dims) > 1 for tensor in plan.graph.initializer)
+    if any(QUANTIZED.search(node.op_type) for node, _ in nodes) or has_bytes:
         return  # its quantized weights are frozen on purpose
     calls = {call: None for _, call in nodes if call}
     called = {"", *(scope for call in calls for scope in call.scopes), *(layer_of(node) for node, _ in nodes)}
