@@ -135,7 +135,8 @@ def _check_reached(chosen: Mapping[str, Sequence[Value]], reached: set[str]) -> 
     if not reached:
         raise BuildError(
             "There is nothing to train: the loss has a gradient for none of the params. "
-            "Compute it from a layer or a b.param, and check `params=`."
+            "Compute it from a layer or a b.param, and check `params=`. "
+            "Quantized weights are frozen: train nn.LoRA adapters on them."
         )
     if idle := [label for label, group in chosen.items() if reached.isdisjoint(w.name for w in group)]:
         warn(f"The loss has no gradient for {idle}, so this trainer leaves them as they are.")
