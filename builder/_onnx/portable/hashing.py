@@ -45,4 +45,4 @@ def _shifted(x: Value, count: int, opset: int) -> Value:
     centred = x + -(2**31)  # the unsigned number less 2**31
     quotient = op("Div", centred, 2**count)
     is_floor = op("Div", centred - quotient * 2**count + 2**count, 2**count)
-    return quotient + is_floor + (2 ** (31 - count) - 1)
+    return op("Add", quotient + is_floor, 2 ** (31 - count) - 1)
