@@ -141,6 +141,12 @@ def _pads_nothing(node: Node) -> bool:
     return pads is not None and not any(pads)
 
 
+def _guards_an_if(node: Node) -> bool:
+    """Whether a file expands an If's result to its own symbolic shape, which keeps OpenVINO from overwriting it."""
+    made, shape = node.x._node, node.operands[1]._node
+    return bool(node.source and made and made.branches and shape and shape.op == "Shape")
+
+
 def _keeps_order(node: Node) -> bool:
     order = _order(node)
     return order is not None and list(order) == sorted(order)
@@ -148,7 +154,8 @@ def _keeps_order(node: Node) -> bool:
 
 _IS_NO_OP: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(["Concat", "Sum", "Mean", "Max", "Min"], lambda node: len(node.inputs) == 1),
-    **dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile"], _keeps_shape),
+    **dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze", "Tile"], _keeps_shape),
+    "Expand": lambda node: _keeps_shape(node) and not _guards_an_if(node),
     # Between float8s of one type, Cast turns an infinity into the largest number.
     **dict.fromkeys(
         ["Cast", "CastLike"], lambda node: node.x.dtype == node.y.dtype and "e5m2" not in node.x.dtype.name

@@ -124,13 +124,11 @@ def test_a_reversed_rnn_starts_at_the_last_step(b, runtime):
     assert_allclose(found[0, 0], np.tanh(x[0] + np.tanh(x[1] + np.tanh(x[2]))), atol=1e-5)
 
 
-def test_converting_keeps_our_forms_and_adds_none_to_another_producers_file(b):
+def test_converting_keeps_our_forms(b):
     model = b.to_onnx({"y": _loop(b, _branch(b, b.input("x", "float32", ["N", 4])))})
     converted = builder.convert(model, 21)
     assert op_types(converted) == op_types(model)
     assert_allclose(load("reference", converted)({"x": np.ones((1, 4), np.float32)})["y"], np.full((1, 4), 3))
-    model.producer_name = "another"
-    assert "Expand" not in op_types(builder.convert(model, 21))
 
 
 def test_the_step_model_is_that_of_the_trainer_as_it_was_made():

@@ -1,6 +1,6 @@
 """The pass that gives an exported graph its portable forms. Our own sessions do without them."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 
 from builder._ir.copy import CopyHooks
@@ -13,31 +13,26 @@ from builder._passes.driver import run_pass, shaped_like_outputs
 from builder._passes.simplify import CommonSubexpressions, Identities
 
 _OLDEST = 11  # the forms need Range and Gather's negative axes, which older opsets lack
-_UNDONE: dict[str, Rewrite] = {"If": branches.portable_if, "Loop": loops.state_condition}
+_FOR_IMPORTED: dict[str, Rewrite] = {"Loop": loops.state_condition}  # reading drops a condition that is always true
 
 
 def portable(values: Sequence[Value], opset: int, frozen: Container[str]) -> list[Value]:
     """Returns equals of the values of a folded graph, in which the `frozen` weights will be initializers.
 
-    Imported nodes stay as their file had them, unless the graph differentiates them. In a file of ours, the forms that
-    reading and simplifying have undone are restored.
+    Imported nodes stay as their file had them, unless the graph differentiates them.
     """
     nodes = Live(values).nodes
     has_gradients = any(node.origin.phase == "backward" for node in nodes)
-    is_ours = values[0]._graph.metadata.header.producer_name == "onnxwright"
-    forms = _Forms(opset, frozen, None if has_gradients else _UNDONE if is_ours else {})
+    forms = _Forms(opset, frozen, keep_imported=not has_gradients)
     if opset < _OLDEST or not any(map(forms.form_of, nodes)):
         return list(values)
     return run_pass(values[0]._graph, values, [forms, CommonSubexpressions(Identities())]).outputs
 
 
 class _Forms(CopyHooks):
-    """Offers each copied node to the form for its op. The nodes that a form makes stay as they are.
+    """Offers each copied node to the form for its op. The nodes that a form makes stay as they are."""
 
-    Imported nodes get the forms `for_imported`, or with None the same as the others.
-    """
-
-    def __init__(self, opset: int, frozen: Container[str], for_imported: Mapping[str, Rewrite] | None) -> None:
+    def __init__(self, opset: int, frozen: Container[str], keep_imported: bool) -> None:
         self._frozen, self._busy = frozen, False
         self._forms: dict[str, Rewrite] = {
             **operators.FORMS,
@@ -46,7 +41,7 @@ class _Forms(CopyHooks):
             "Loop": loops.portable_loop,
             "Scan": partial(loops.carry_outer_values, frozen=frozen),
         }
-        self._for_imported = self._forms if for_imported is None else for_imported
+        self._for_imported = _FOR_IMPORTED if keep_imported else self._forms
 
     def form_of(self, node: Node) -> Rewrite | None:
         if node.foreign or (node.op in hashing.OPS and not hashing.is_unsigned(node)):
