@@ -62,7 +62,8 @@ def _as_products(node: Node, layout: Layout, input_needs_gradient: bool, stored:
         return layout.to_nchw(_by_patches(x, w, bias, windows), node.y)
     in_pairs, depth = stored is not None and _is_dense(stored), min(core.dims(w)[:2])
     plan = _cheapest(x, w, windows, _direct_cost(node, windows, x in layout), in_pairs)
-    is_deep = depth >= (_MIN_DEPTH // 2 if plan else _MIN_DEPTH)  # matrices are easier to beat than the Conv
+    # Matrices are easier to beat than the Conv, above all on large images, whose transforms outgrow the cache.
+    is_deep = depth >= _MIN_DEPTH * (0.5 if plan else 2 if 2 * max(x.shape[2:]) > _MAX_SIDE else 1)
     if layout.native and in_pairs and tiles.fits(windows) and is_deep and not _is_small(x.shape[2:], depth):
         y = tiles.convolve(layout.to_hwnc(x), w, windows)
     elif plan:
