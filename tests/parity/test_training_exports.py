@@ -28,6 +28,13 @@ def transformer():
     return module_of(lambda m, x: m.net(x, x.tanh()), net=model), torch.randn(2, 3, 8)
 
 
+def tied_projections():
+    module, x = transformer()
+    first, second = (layer.multihead_attn for layer in module.net.decoder.layers)
+    second.in_proj_weight = first.in_proj_weight
+    return module, x
+
+
 def language_model():
     def forward(m, x):
         angles = torch.arange(3.0)[:, None] * m.inv_freq
@@ -147,8 +154,8 @@ def test_ties_buffers_partial_tables_and_stopped_gradients(tmp_path):
     assert "Where" not in {node.op_type for node in b.to_onnx(b.outputs).graph.node}
 
 
-@pytest.mark.parametrize("make", [relative_positions, fake_quantized, rounded_activations])
-def test_indexed_tables_and_rounding_train_as_in_the_module(make, tmp_path):
+@pytest.mark.parametrize("make", [relative_positions, tied_projections, fake_quantized, rounded_activations])
+def test_indexed_tables_ties_and_rounding_train_as_in_the_module(make, tmp_path):
     train(make, tmp_path / "m.onnx")
 
 

@@ -26,7 +26,7 @@ def name_the_rest(
         for name in filter(None, map(record.parameters.get, call.tensors)):
             if call.scopes and (own := f"{call.scopes[-1]}.{name.rpartition('.')[2]}") in spare:
                 meanings[own].add(name)
-    plan.aliases = {alias: name for alias, (name, *others) in meanings.items() if not others and name in plan.tensors}
+    plan.aliases |= {alias: name for alias, (name, *others) in meanings.items() if not others and name in plan.tensors}
     if plan.doubts:
         return  # a tensor that the file seems to lack may be hidden in another
     plan.remains = {name: [] for name in (*spare, *record.buffers.values()) if name not in plan.aliases}

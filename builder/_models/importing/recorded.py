@@ -32,6 +32,7 @@ class _Recorded:
     def __init__(self, plan: Plan, record: Record) -> None:
         self._plan, self._record, self._parameters = plan, record, Parameters(plan)
         self._names, self._buffers = {*record.parameters.values()}, {*record.buffers.values()}
+        self._places = {name: place for place, name in enumerate(record.parameters.values())}
         self._nodes = [(node, record.call(node)) for node in all_nodes(plan.graph.node)]
         self._groups: dict[Call, list[onnx.NodeProto]] = defaultdict(list)
         for node, call in self._nodes:
@@ -105,6 +106,7 @@ class _Recorded:
                     continue
                 parameter = f"{call.scopes[-1]}.in_proj_{'weight' if whole.ndim == 2 else 'bias'}".lstrip(".")
                 if parameter in self._names and len(split.output) in (2, 3):
+                    parameter = self._untangled(parameter, split.input[0])
                     place, third = list(split.output).index(part), len(whole) // 3
                     rows = slice(place * third, None if part == split.output[-1] else (place + 1) * third)
                     unread.setdefault(parameter, {*split.output}).discard(part)
@@ -116,6 +118,15 @@ class _Recorded:
                     plan.readers[split.input[0]] = [pair for pair in plan.readers[split.input[0]] if pair[0] != split]
         for parameter in (name for name, parts in unread.items() if parts):
             plan.doubt([parameter], f"A use of {parameter!r} was merged with that of an equal parameter.", REEXPORT)
+
+    def _untangled(self, parameter: str, stored: str) -> str:
+        """Equal parameters are stored under the first name, and tied ones under the last, which this then returns."""
+        if self._places.get(stored, -1) <= self._places[parameter]:
+            return parameter
+        if views.is_uniform(self._plan.arrays[stored]):
+            self._plan.doubt([stored], f"{parameter!r} is tied to {stored!r}, or to an equal parameter.", REEXPORT)
+        self._plan.aliases[parameter] = stored
+        return stored
 
     def _by_call(self, node: onnx.NodeProto, call: Call | None, index: int) -> Form | None:
         """The form of an input whose call names the module's tensor, or a number."""
