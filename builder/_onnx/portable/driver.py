@@ -23,7 +23,7 @@ def portable(values: Sequence[Value], opset: int, frozen: Container[str]) -> lis
     """
     nodes = Live(values).nodes
     has_gradients = any(node.origin.phase == "backward" for node in nodes)
-    forms = _Forms(opset, frozen, keep_imported=not has_gradients)
+    forms = _Forms(frozen, keep_imported=not has_gradients)
     if opset < _OLDEST or not any(map(forms.form_of, nodes)):
         return list(values)
     return run_pass(values[0]._graph, values, [forms, CommonSubexpressions(Identities())]).outputs
@@ -32,11 +32,11 @@ def portable(values: Sequence[Value], opset: int, frozen: Container[str]) -> lis
 class _Forms(CopyHooks):
     """Offers each copied node to the form for its op. The nodes that a form makes stay as they are."""
 
-    def __init__(self, opset: int, frozen: Container[str], keep_imported: bool) -> None:
+    def __init__(self, frozen: Container[str], keep_imported: bool) -> None:
         self._frozen, self._busy = frozen, False
         self._forms: dict[str, Rewrite] = {
             **operators.FORMS,
-            **dict.fromkeys(hashing.OPS, partial(hashing.in_int32, opset)),
+            **dict.fromkeys(hashing.OPS, hashing.in_int32),
             "If": branches.portable_if,
             "Loop": loops.portable_loop,
             "Scan": partial(loops.carry_outer_values, frozen=frozen),

@@ -19,13 +19,13 @@ def is_unsigned(node: Node) -> bool:
     return node.x.dtype == _UINT32 and node.opset >= 7
 
 
-def in_int32(opset: int, node: Node) -> Rewritten:
+def in_int32(node: Node) -> Rewritten:
     if node.op != "BitShift":
         return [op(node.op, *map(_signed, node.operands)).astype(_UINT32)]
     count = node.operands[1]._array
     if node.attr("direction") != "RIGHT" or count is None or count.ndim or not _SMALLEST_SHIFT <= count < 31:
         return None
-    return [_shifted(_signed(node.x), int(count), opset).astype(_UINT32)]
+    return [_shifted(_signed(node.x), int(count)).astype(_UINT32)]
 
 
 def _signed(x: Value) -> Value:
@@ -37,10 +37,8 @@ def _signed(x: Value) -> Value:
     return x.astype(_INT32)
 
 
-def _shifted(x: Value, count: int, opset: int) -> Value:
-    """A logical shift to the right, however a runtime rounds a quotient."""
-    if opset >= 18:
-        return op("BitwiseAnd", op("Div", op("BitwiseAnd", x, -(2**count)), 2**count), 2 ** (32 - count) - 1)
+def _shifted(x: Value, count: int) -> Value:
+    """A logical shift to the right, however a runtime rounds a quotient. It needs no op of opset 18."""
     # The quotient is the floor or one more, and the remainder tells which. Comparisons would make tract's loader hang.
     centred = x + -(2**31)  # the unsigned number less 2**31
     quotient = op("Div", centred, 2**count)
