@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from builder._cpu import convolution, depthwise
 from builder._cpu.batch_norm import BatchNorms
-from builder._cpu.gelu import fuse_gelu
+from builder._cpu.dense import dense_forms
 from builder._cpu.layout import Layout
 from builder._cpu.masks import mask_clip_once
 from builder._cpu.nchw.softmax import lower_softmax
@@ -45,9 +45,9 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value], na
             **dict.fromkeys(
                 ["Conv", "ConvTranspose"], partial(_lower_conv, layout, differentiated, graph.weights.arrays)
             ),
-            "Mul": fuse_gelu,
         }
         rewrites += [differentiated, partial(_decompose_contrib, differentiated)]
+        rewrites += [differentiated.only(dense_forms(native))]
         rewrites += [differentiated.only(by_op(forms)), differentiated.only(BatchNorms(layout))]
         rewrites += [differentiated.only(layout.propagate)]
         if not native:  # a generated kernel makes both masks from the input, and so need not read the result

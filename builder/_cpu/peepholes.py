@@ -88,6 +88,19 @@ def _subtraction(identities: Identities, node: Node) -> Rewritten:
     return _scatter_labels_last(identities, node) or _sink_expand(identities, node)
 
 
+def _drop_ones(identities: Identities, node: Node) -> Rewritten:
+    """Removes a factor of ones, as an imported Dropout has, if the other factor has the result's shape."""
+    for x, other in (node.operands, node.operands[::-1]):
+        filled = identities.producer(other, "ConstantOfShape")
+        if filled and np.all(filled.attrs.get("value", 0) == 1) and core.same_shape(x, node.y):
+            return [x]
+    return None
+
+
+def _multiplication(identities: Identities, node: Node) -> Rewritten:
+    return _drop_ones(identities, node) or _sink_expand(identities, node)
+
+
 def _merge_reshapes(identities: Identities, node: Node) -> Rewritten:
     """Gives a Reshape a constant shape and skips an earlier reshape, if at most one size is symbolic."""
     sizes = [size if isinstance(size, int) else -1 for size in node.y._type.shape or ()]
@@ -118,7 +131,8 @@ def _cannot_fail(reshape: Node) -> bool:
 
 
 _PEEPHOLES: dict[str, Callable[[Identities, Node], Rewritten]] = {
-    **dict.fromkeys(["Add", "Mul", "Div", "Neg"], _sink_expand),
+    **dict.fromkeys(["Add", "Div", "Neg"], _sink_expand),
+    "Mul": _multiplication,
     "Reshape": _merge_reshapes,
     "Split": _split_before_gather,
     "Sub": _subtraction,

@@ -1,12 +1,38 @@
-"""Fuses Gelu as exporters write it below opset 20. The gradient of the one op keeps one tensor instead of three."""
+"""Fuses Gelu as exporters write it below opset 20, and shortens the gradient of its tanh form.
+
+The gradient of the one op keeps one tensor instead of three.
+"""
 
 import math
 
+from builder._autodiff.custom import custom_gradient
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.versions import Rewritten
 from verify._exports import FLOAT32
+
+_SCALE, _CUBIC = math.sqrt(8 / math.pi), 0.044715
+_SATURATED = 6  # beyond it the slope is within 1e-9 of 0 or 1
+
+
+def shorten_gelu_gradient(node: Node) -> Rewritten:
+    """Gives the tanh form of Gelu a gradient with fewer passes.
+
+    It is x s, with s = 1 / (1 + exp(-z)) and z = a (x + c x³), so its slope is s (1 + (1 - s) x z').
+    The constant factor goes to the cotangent, where onnxruntime folds it into a product.
+    """
+    if node.attr("approximate") != "tanh" or node.y.dtype != FLOAT32:
+        return None
+
+    def rule(g: Value) -> Value:
+        x, factor = node.x.clip(-_SATURATED, _SATURATED), 3 * _SCALE * _CUBIC
+        square = x * x
+        power = ((square + 1 / _CUBIC) * x * (-_SCALE * _CUBIC)).exp()
+        total = power + 1
+        return (g * factor) * (((square + 1 / (3 * _CUBIC)) * x * power / total + 1 / factor) / total)
+
+    return [custom_gradient(node.y._graph, node.y, [node.x], rule)]
 
 
 def fuse_gelu(node: Node) -> Rewritten:
