@@ -102,3 +102,12 @@ def test_a_factor_of_ones_is_removed_unless_it_broadcasts(number, copies, is_rem
     filled = b.op.ConstantOfShape(b.op.Shape(x) * [1, copies, 1], value=np.float32([number]))
     _, ops = checked_step(b, x * filled, feeds)
     assert ("ConstantOfShape" not in ops) == is_removed
+
+
+def test_sizes_that_are_known_only_at_run_time():
+    b = Builder()
+    x, feeds = rows_of(b, normal(4, 3, 5))
+    kept = b.op.Compress(x, b.op.Greater(x[:, 0, 0], -9.0), axis=0)
+    part = b.op.Gather(kept.transpose((1, 0, 2)), np.int64(1))
+    _, ops = checked_step(b, b.op.LayerNormalization(part, b.param("scale", normal(5))), feeds)
+    assert "Transpose" not in ops

@@ -42,4 +42,4 @@ def _is_along_rows(node: Node) -> bool:
     if len(node.outputs) > 1 or node.x.dtype != FLOAT32 or len(shape) < 2 or node.attr("stash_type") != 1:
         return False
     is_last = node.attr("axis") in (-1, len(shape) - 1) and isinstance(shape[-1], int) and shape[-1] > 1
-    return is_last and all(vector.shape == shape[-1:] for vector in node.operands[1:])
+    return is_last and all(vector._type.shape == shape[-1:] for vector in node.operands[1:])
