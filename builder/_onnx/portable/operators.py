@@ -7,6 +7,8 @@ from builder._ir.array import core, shapes
 from builder._ir.array.core import op
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.assertions import runtime_assert
+from builder._ops.common import size_value
 from builder._ops.families.conv import padding
 from builder._ops.versions import Rewrite, Rewritten
 from builder._ops.workarounds.registry import emit_again
@@ -22,6 +24,9 @@ def _conv_as_product(node: Node) -> Rewritten:
     if x.shape is None or w.shape is None or core.fixed_shape(w):
         return None
     graph, group, (filters, _, *kernel) = x._graph, node.attr("group"), core.dims(w)
+    if node.origin.phase == "forward" and not all(isinstance(size, int) for size in kernel):
+        is_empty = size_value(w, math.prod(kernel)) == 0
+        w = runtime_assert(is_empty, "Conv cannot run on an empty W. Give W spatial sizes of 1 or more.", w)
     windows = read_windows(node.attr, kernel)
     x = x.pad(list(map(padding, windows, core.dims(x)[2:])), axes=range(2, x.ndim))
     batch, channels, *sizes = core.dims(x)
