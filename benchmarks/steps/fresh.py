@@ -1,24 +1,32 @@
 """Peak memory, and the time from the start of a script to its first finished step, each in a fresh process."""
 
 import os
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 from batches import picked
 
 STEPS, RUNS = 5, 3
-SCRIPTS = {"ours": "step = ours.build(name)[1].step", "theirs": "step = theirs.build(name, {})"}
+SCRIPTS = [
+    "import ours; step = ours.build(name)[1].step",
+    """import ours, pathlib, tempfile
+from builder._cpu.native import toolchain
+empty_cache = tempfile.TemporaryDirectory()
+toolchain.user_cache_path = lambda *_, **__: pathlib.Path(empty_cache.name)
+step = ours.build(name, compile=True)[1].step""",
+    "import theirs; step = theirs.build(name, {})",
+]
 
 
-def measure(library, name):
+def measure(setup, name):
     """Seconds until the first step is done, and the peak of resident memory in MiB."""
     script = f"""
-import {library}, batches
+import batches
 name = {name!r}
-{SCRIPTS[library]}
+{setup}
 for seed in range({STEPS}):
     step(batches.batch(name, seed))
     print(flush=True)
@@ -29,12 +37,11 @@ for seed in range({STEPS}):
         seconds = time.perf_counter() - start
         _, status, usage = os.wait4(child.pid, 0)
     if status:
-        sys.exit(f"{name} failed in {library}.py.")
+        sys.exit(f"{name} failed in: {setup}")
     return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-print("| Workload | First step, s | PyTorch's | Peak, MiB | PyTorch's | Ratio of peaks |\n|---|---|---|---|---|---|")
+print("| Workload | First step, s | Compiling | PyTorch's | Peak, MiB | Compiled | PyTorch's |\n" + "|---" * 7 + "|")
 for name in picked(sys.argv[1:], ["CNN", "ResNet-18", "MiniLM"]):
-    runs = [[*measure("ours", name), *measure("theirs", name)] for _ in range(RUNS)]
-    seconds, peak, their_seconds, their_peak = map(statistics.median, zip(*runs, strict=True))
-    print(f"| {name} | {seconds:.2f} | {their_seconds:.2f} | {peak:.0f} | {their_peak:.0f} | {peak / their_peak:.2f} |")
+    seconds, peaks = np.median([[measure(script, name) for script in SCRIPTS] for _ in range(RUNS)], axis=0).T
+    print(f"| {name} | {' | '.join([*(f'{each:.2f}' for each in seconds), *(f'{peak:.0f}' for peak in peaks)])} |")
