@@ -5,16 +5,13 @@ What building does not need, such as importing and the backward pass, is importe
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from numbers import Integral
 from types import MappingProxyType
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
 from builder._api.conditional import Conditional, open_conditional
@@ -24,10 +21,11 @@ from builder._api.derivatives import Derivatives
 from builder._api.inline import Inlining
 from builder._api.loop import Loop, open_loop, open_scan
 from builder._api.op import Ops
+from builder._api.running import Running
 from builder._api.vmap import VmapMethods
-from builder._autodiff.custom import Gradients, custom_gradient, custom_op, register_gradient
+from builder._autodiff.custom import custom_op
 from builder._ir import branches
-from builder._ir.array import core, elementwise, shapes
+from builder._ir.array import elementwise, shapes
 from builder._ir.declared import Dims, declared_shape
 from builder._ir.graph import Graph
 from builder._ir.literals import lift, to_array, to_dtype
@@ -35,18 +33,15 @@ from builder._ir.lock import reads_weights, writes_weights
 from builder._ir.public_nodes import Node, nodes, rewrite
 from builder._ir.scopes import scope
 from builder._ir.value import Operand, Predicate, Value
-from builder._models.export import check_opset, export
 from builder._onnx.subgraphs import SUBGRAPH_READERS
 from builder._runtime.aliases import set_weights
-from builder._runtime.evaluate import Evaluator
-from builder._runtime.feeds import Feeds
-from builder._util.collector import collector_paused
+from builder._util.arguments import check_opset
 from builder._util.errors import BuildError
 from builder._util.journal import check_name
 from verify._exports import Array, ModelOrPath, Type, dtype_name, is_float, shapes_differ
 
 
-class Builder(CreationMethods, Decoding, Derivatives, Inlining, VmapMethods):
+class Builder(CreationMethods, Decoding, Derivatives, Inlining, Running, VmapMethods):
     """An ONNX graph under construction, with its weights and state.
 
     Every node is verified at the call that makes it, and a call that fails changes nothing. `b.op` has every
@@ -74,7 +69,6 @@ class Builder(CreationMethods, Decoding, Derivatives, Inlining, VmapMethods):
 
     def _adopt(self, graph: Graph) -> None:
         self._graph, graph.builder = graph, self
-        self._evaluator: Evaluator = Evaluator(graph)
         self.op: Ops = Ops(self)
 
     @classmethod
@@ -381,45 +375,6 @@ class Builder(CreationMethods, Decoding, Derivatives, Inlining, VmapMethods):
         """Makes `training` false in the `with` block: dropout is off, and batch norm updates no statistics."""
         return self._graph.eval_mode()
 
-    def grad(self, y: Value, xs: Iterable[Value] | Value, cotangent: Operand | None = None) -> list[Value]:
-        """Adds the nodes that compute the gradient of `(y * cotangent).sum()` with respect to each of `xs`.
-
-        Args:
-            y: The value to differentiate.
-            xs: Float values. An input, weight or state that `y` does not depend on gets zeros.
-            cotangent: The weight of each element of `y`. Ones by default.
-
-        Returns:
-            One gradient for each of `xs`. They are ordinary values, and can be differentiated again.
-
-        Raises:
-            MissingGradientError: A node between `xs` and `y` has no gradient.
-            BuildError: One of `xs` is not a float, or is a computed value that `y` does not depend on.
-
-        Example:
-            >>> b = Builder()
-            >>> x = b.input("x", "float32", ["N"])
-            >>> (slope,) = b.grad(x**3, [x])
-            >>> b.run(slope, {"x": [1, 2]}).tolist()
-            [3.0, 12.0]
-        """
-        from builder._autodiff.grad import grad
-
-        with collector_paused():
-            return grad(self._graph, y, [xs] if isinstance(xs, Value) else list(xs), cotangent)
-
-    def stop_gradient(self, x: Value) -> Value:
-        """Returns `x` as a value through which no gradient passes, like PyTorch's `detach`."""
-        return core.stop_gradient(self._graph.read(x))
-
-    def custom_gradient(self, y: Value, xs: Sequence[Value] | Value, rule: Callable[[Value], Gradients]) -> Value:
-        """Returns `y` with a gradient of your own: for its cotangent `g`, `rule(g)` gives the gradients of `xs`."""
-        return custom_gradient(self._graph, y, [xs] if isinstance(xs, Value) else list(xs), rule)
-
-    def register_gradient(self, domain: str, op_type: str, rule: Callable[..., Gradients]) -> None:
-        """Sets the gradient of this builder's nodes of a custom op, old and new, to `rule(node, *cotangents)`."""
-        register_gradient(self._graph, domain, op_type, rule)
-
     def nodes(self, outputs: Mapping[str, Value] | Sequence[Value] | Value | None = None) -> list[Node]:
         """Lists the nodes that `outputs` depend on, those inside branches and loops included.
 
@@ -463,109 +418,6 @@ class Builder(CreationMethods, Decoding, Derivatives, Inlining, VmapMethods):
             2.0
         """
         return rewrite(self._graph, outputs, replace)
-
-    @overload
-    def run(
-        self,
-        values: Value,
-        feeds: Feeds | None = None,
-        training: bool = False,
-        *,
-        providers: Sequence[Any] | None = None,
-    ) -> Array: ...
-    @overload
-    def run(
-        self,
-        values: Mapping[str, Value],
-        feeds: Feeds | None = None,
-        training: bool = False,
-        *,
-        providers: Sequence[Any] | None = None,
-    ) -> dict[str, Array]: ...
-    @overload
-    def run(
-        self,
-        values: Sequence[Value],
-        feeds: Feeds | None = None,
-        training: bool = False,
-        *,
-        providers: Sequence[Any] | None = None,
-    ) -> list[Array]: ...
-    def run(
-        self, values: Any, feeds: Feeds | None = None, training: bool = False, *, providers: Sequence[Any] | None = None
-    ) -> Any:
-        """Computes values on onnxruntime with the current weights. Changes no state.
-
-        Args:
-            values: A value, or a list or dict of values.
-            feeds: An array or a list for each input that `values` depend on, by name or by Value. A key may
-                also be a weight, or a computed value, which then needs none of the inputs behind it.
-            training: The value of `b.training` in this run.
-            providers: onnxruntime's execution providers, as for a `Trainer`. By default, the CPU's.
-
-        Returns:
-            NumPy arrays, in the same form as `values`.
-
-        Raises:
-            FeedError: A feed is missing, or does not fit its input.
-            RunError: onnxruntime refused to load or to run the graph.
-
-        Example:
-            >>> b = Builder()
-            >>> x = b.input("x", "int64", ["N"])
-            >>> b.run({"twice": x * 2}, {"x": [1, 2]})["twice"].tolist()
-            [2, 4]
-        """
-        if isinstance(values, Mapping):
-            return dict(zip(values, self.run(list(values.values()), feeds, training, providers=providers), strict=True))
-        if isinstance(values, list | tuple):
-            return self._evaluator.run(values, {} if feeds is None else feeds, bool(training), providers)
-        return self.run([values], feeds, training, providers=providers)[0]
-
-    @reads_weights
-    def to_onnx(self, outputs: Mapping[str, Value], opset: int | None = None) -> onnx.ModelProto:
-        """Exports an inference model, simplified and checked, with the current weights as its initializers.
-
-        Args:
-            outputs: The model's outputs, by name. It has only the inputs that these need.
-            opset: The model's opset. By default the builder's.
-
-        Raises:
-            ConversionError: Some nodes have no exact form at that opset.
-            BuildError: An input or output has an unknown rank, or the weights exceed protobuf's limit. See `save`.
-
-        Example:
-            >>> b = Builder()
-            >>> model = b.to_onnx({"y": b.input("x", "float32", ["N"]).relu()}, opset=13)
-            >>> [node.op_type for node in model.graph.node]
-            ['Relu']
-        """
-        return export(self._graph, outputs, opset)
-
-    @reads_weights
-    def save(
-        self,
-        path: str | os.PathLike[str],
-        outputs: Mapping[str, Value],
-        opset: int | None = None,
-        *,
-        external_data: bool | None = None,
-    ) -> None:
-        """Writes the model that `to_onnx` would give to a file, atomically and at any size.
-
-        Args:
-            path: The model file. Its extension may select one of ONNX's text formats.
-            outputs: As for `to_onnx`.
-            opset: As for `to_onnx`.
-            external_data: Whether the weights go to `<path>.data`. By default they do above 256 MiB.
-
-        Raises:
-            ConversionError: Some nodes have no exact form at that opset.
-            OSError: The file cannot be written.
-        """
-        from builder._models.saving import save
-
-        save(path, partial(export, self._graph, outputs, opset), external_data)
 
     def _scoped(self, name: str) -> str:
         return self._graph.prefix + check_name(name)

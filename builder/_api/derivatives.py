@@ -1,17 +1,58 @@
-"""`b.jvp`, `b.jacobian` and `b.hessian`."""
+"""`b.grad`, custom gradients, `b.jvp`, `b.jacobian` and `b.hessian`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from builder._api.base import BuilderBase
+from builder._autodiff.custom import Gradients, custom_gradient, register_gradient
+from builder._ir.array import core
 from builder._ir.value import Operand, Value
 from builder._util.collector import collector_paused
 
 
 class Derivatives(BuilderBase):
-    """The Builder's derivatives beyond `grad`. Each is an ordinary value, and can be differentiated again."""
+    """The Builder's derivatives. Each is an ordinary value, and can be differentiated again."""
+
+    def grad(self, y: Value, xs: Iterable[Value] | Value, cotangent: Operand | None = None) -> list[Value]:
+        """Adds the nodes that compute the gradient of `(y * cotangent).sum()` with respect to each of `xs`.
+
+        Args:
+            y: The value to differentiate.
+            xs: Float values. An input, weight or state that `y` does not depend on gets zeros.
+            cotangent: The weight of each element of `y`. Ones by default.
+
+        Returns:
+            One gradient for each of `xs`. They are ordinary values, and can be differentiated again.
+
+        Raises:
+            MissingGradientError: A node between `xs` and `y` has no gradient.
+            BuildError: One of `xs` is not a float, or is a computed value that `y` does not depend on.
+
+        Example:
+            >>> b = Builder()
+            >>> x = b.input("x", "float32", ["N"])
+            >>> (slope,) = b.grad(x**3, [x])
+            >>> b.run(slope, {"x": [1, 2]}).tolist()
+            [3.0, 12.0]
+        """
+        from builder._autodiff.grad import grad
+
+        with collector_paused():
+            return grad(self._graph, y, [xs] if isinstance(xs, Value) else list(xs), cotangent)
+
+    def stop_gradient(self, x: Value) -> Value:
+        """Returns `x` as a value through which no gradient passes, like PyTorch's `detach`."""
+        return core.stop_gradient(self._graph.read(x))
+
+    def custom_gradient(self, y: Value, xs: Sequence[Value] | Value, rule: Callable[[Value], Gradients]) -> Value:
+        """Returns `y` with a gradient of your own: for its cotangent `g`, `rule(g)` gives the gradients of `xs`."""
+        return custom_gradient(self._graph, y, [xs] if isinstance(xs, Value) else list(xs), rule)
+
+    def register_gradient(self, domain: str, op_type: str, rule: Callable[..., Gradients]) -> None:
+        """Sets the gradient of this builder's nodes of a custom op, old and new, to `rule(node, *cotangents)`."""
+        register_gradient(self._graph, domain, op_type, rule)
 
     def jvp(self, y: Value, xs: Iterable[Value] | Value, tangents: Sequence[Operand] | Operand) -> Value:
         """Computes the derivative of `y` in the direction `tangents`: the Jacobian-vector product.

@@ -1,7 +1,6 @@
 """From values to a checked ModelProto: simplify, convert, write, check."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 
 import onnx
 
@@ -18,16 +17,11 @@ from builder._onnx.writer import ROLES, Store, embed
 from builder._passes.driver import run_pass
 from builder._passes.simplify import CommonSubexpressions, Identities, simplifications
 from builder._runtime.folding import folding
+from builder._util.arguments import check_opset
 from builder._util.collector import collector_paused
 from builder._util.errors import BuildError
 from verify import check
-from verify._exports import NEWEST_OPSET, Array, Shape, report, shapes_differ, type_from_proto
-
-
-def check_opset(opset: object) -> int:
-    if not isinstance(opset, Integral) or not 1 <= int(opset) <= NEWEST_OPSET:
-        raise BuildError(f"opset is {opset!r}. The installed onnx knows opsets 1 to {NEWEST_OPSET}.")
-    return int(opset)
+from verify._exports import Array, Shape, report, shapes_differ, type_from_proto
 
 
 def export(

@@ -12,11 +12,12 @@ from builder._ir.array.core import op
 from builder._ir.declared import InputShapes
 from builder._ir.graph import Graph
 from builder._ir.value import Value
-from builder._models.export import check_opset, checked_model
+from builder._models.export import checked_model
 from builder._models.importing.model import import_model
 from builder._models.input_shapes import import_with_shapes
 from builder._models.standard import standard_form
 from builder._onnx.writer import Store, embed
+from builder._util.arguments import check_opset
 from builder._util.errors import BuildError, ConversionError
 from verify._exports import NEWEST_OPSET, ModelOrPath, is_float, suggestion, unknowns
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from numpy.typing import DTypeLike
 
 from builder._ir.literals import to_dtype
-from builder._models.export import check_opset
+from builder._util.arguments import check_opset
 from builder._util.errors import BuildError
 from builder.testing._gradients import check_gradients
 from builder.testing._programs import GraphCase
