@@ -26,7 +26,8 @@ def infer(site: Site) -> list[Type | None]:
         if (array := type_.array) is not None
     }
     node = helper.make_node(site.op, names, [f"<output {index}>" for index in range(site.outputs)])
-    node.attribute.extend(attribute_to_proto(site.schema, *item) for item in site.attrs.items())
+    stated = {"onesided": 1} if site.op == "STFT" else {}  # onnx 1.23 infers as if that default were 0
+    node.attribute.extend(attribute_to_proto(site.schema, *item) for item in {**stated, **site.attrs}.items())
     try:
         found = _infer_node(site, node, types, data)
     except (shape_inference.InferenceError, checker.ValidationError, ValueError, RuntimeError) as error:

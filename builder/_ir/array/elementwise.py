@@ -12,7 +12,7 @@ from builder._ir import literals
 from builder._ir.array import core
 from builder._ir.dim import Dim
 from builder._ir.value import Value
-from verify._exports import FLOAT32, INT64, dtype_name, is_float
+from verify._exports import FLOAT32, INT64, NEWEST_OPSET, dtype_name, is_float
 
 _HAS_LOG1P = 29  # the first opset with Log1p and Expm1. Older ones get their decompositions.
 
@@ -55,11 +55,40 @@ def clip(x: Value, low: Any, high: Any) -> Value:
 
 
 def log1p(x: Value) -> Value:
+    if NEWEST_OPSET < _HAS_LOG1P:
+        return _with_slope_of((1 + x).log(), log1p_formula(x))
     return x._graph.emit("Log1p", [x], {}, opset=max(x._graph.opset, _HAS_LOG1P))[0]
 
 
 def expm1(x: Value) -> Value:
+    if NEWEST_OPSET < _HAS_LOG1P:
+        return _with_slope_of(x.exp() - 1, expm1_formula(x))
     return x._graph.emit("Expm1", [x], {}, opset=max(x._graph.opset, _HAS_LOG1P))[0]
+
+
+def _with_slope_of(plain: Value, exact: Value) -> Value:
+    """`exact`, with the gradient of the `plain` formula, which loses no digits. For an onnx that lacks the op."""
+    corrected = core.stop_gradient(exact) - (core.stop_gradient(plain) - plain)
+    return where(abs(plain) > 1, plain, corrected)
+
+
+def log1p_formula(given: Value) -> Value:
+    """The rounding of 1 + x enters the logarithm and the divisor alike, and cancels."""
+    x = core.widened(given)
+    rounded = 1 + x
+    changed = (abs(rounded - 1) > 0) & (x < math.inf)
+    rounded = where(changed, rounded, 2)
+    # x comes last, since onnxruntime's Where turns a -0 in its first choice into 0.
+    return where(changed, rounded.log() * (x / (rounded - 1)), x).astype(given.dtype)
+
+
+def expm1_formula(given: Value) -> Value:
+    """Near 0, x / log(exp(x)) undoes the rounding of exp(x)."""
+    x = core.widened(given)
+    rounded = x.exp()
+    near = (abs(x) < 1) & (rounded != 1)
+    correction = where(near, x / where(near, rounded, 2).log(), 1)
+    return where(abs(rounded - 1) > 0, (rounded - 1) * correction, x).astype(given.dtype)
 
 
 def log_add_exp(a: Value, b: Value) -> Value:

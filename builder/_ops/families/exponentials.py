@@ -4,7 +4,7 @@ import math
 
 from builder._ir.array import core
 from builder._ir.array.core import op, widened
-from builder._ir.array.elementwise import log_add_exp, where
+from builder._ir.array.elementwise import expm1_formula, log1p_formula, log_add_exp, where
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.common import ranked
@@ -16,23 +16,12 @@ _LONGEST_AXIS = 2**31
 
 @decomposition("Log1p")
 def _log1p(node: Node) -> Value:
-    """The rounding of 1 + x enters the logarithm and the divisor alike, and cancels."""
-    x = widened(node.x)
-    rounded = 1 + x
-    changed = (abs(rounded - 1) > 0) & (x < math.inf)
-    rounded = where(changed, rounded, 2)
-    # x comes last, since onnxruntime's Where turns a -0 in its first choice into 0.
-    return where(changed, rounded.log() * (x / (rounded - 1)), x).astype(node.x.dtype)
+    return log1p_formula(node.x)
 
 
 @decomposition("Expm1")
 def _expm1(node: Node) -> Value:
-    """Near 0, x / log(exp(x)) undoes the rounding of exp(x)."""
-    x = widened(node.x)
-    rounded = x.exp()
-    near = (abs(x) < 1) & (rounded != 1)
-    correction = where(near, x / where(near, rounded, 2).log(), 1)
-    return where(abs(rounded - 1) > 0, (rounded - 1) * correction, x).astype(node.x.dtype)
+    return expm1_formula(node.x)
 
 
 REMARKS["LogCumSumExp"] = "It needs the rank of X. An axis of symbolic size may have up to 2³¹ elements."
