@@ -91,3 +91,9 @@ def test_a_missing_compiler_is_named(b, monkeypatch, command):
     monkeypatch.setenv("CC", command)
     with pytest.raises(RunError, match=f"needs a C compiler, but '{command}' failed. Install GCC or Clang"):
         Trainer(b.param("w", 1.0) * 2, optim.SGD(), compile=True)
+
+
+def test_a_fused_update_counts_for_its_layer_in_a_profile(b):
+    h = nn.Linear(8, bias=False, name="only")(b.input("x", "float32", ["N", 8]))
+    profile = Trainer((h * h).mean(), optim.Adam(), compile=True).profile({"x": np.ones((4, 8))}, runs=1)
+    assert profile.by_layer["only"]["update"] > 0

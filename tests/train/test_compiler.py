@@ -70,7 +70,7 @@ def test_profile_times_the_graph_that_step_runs(model, options):
 
 def test_profile_follows_a_step_that_was_compiled_again():
     with loaded_models() as models:
-        trainer = Trainer(masked_infinity()[0], optim.SGD())
+        trainer = Trainer(masked_infinity()[0], optim.SGD(), compile=False)
         trainer.step({})
     multiplying, _untuned, selecting = models
     assert multiplying != selecting
@@ -131,7 +131,7 @@ def test_a_bad_batch_leaves_the_step_on_the_fast_path(log):
 
 def test_a_provider_with_no_lowering_is_logged(log, monkeypatch):
     monkeypatch.setattr("builder._train.trainer.is_cpu", lambda providers: False)  # as with a GPU
-    Trainer(ten_layers()[0], optim.SGD())
+    Trainer(ten_layers()[0], optim.SGD(), compile=False)
     (message,) = log.messages
     assert "not lowered" in message
 

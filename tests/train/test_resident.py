@@ -162,7 +162,7 @@ def test_feeds_like_the_last_ones(b):
 
 def test_large_transforms_are_computed_again_and_not_kept(b):
     h = nn.Conv(48, 3, padding=1)(nn.Conv(48, 3, padding=1)(b.input("x", "float32", ["N", 3, 24, 24])).relu())
-    trainer = Trainer((h * h).mean(), optim.SGD(0.1))
+    trainer = Trainer((h * h).mean(), optim.SGD(0.1), compile=False)
     check_against_step_model(trainer, [{"x": sample(2, 3, 24, 24, dtype="float32")}] * 2)
     tuned = [node.op for node in trainer._runner._buffers._session._nodes.values()]
     assert tuned.count("MatMul") == lowered_ops(trainer).count("MatMul") + 2
