@@ -177,9 +177,9 @@ def _node_shares(written: Writer, optimized: onnx.ModelProto, updates: Mapping[s
         if node := written.nodes.get(proto.name):
             own, fused = ((node.origin, 1.0),), (products[name] for name in proto.input if name in products)
             product = own if node.op in traits.PRODUCTS else next(fused, None)
-            own = next((updates[name] for name in proto.output if name in updates), own)  # a kernel has several
+            update = next((updates[name] for name in proto.output if name in updates), own)  # a kernel has several
             for name in filter(None, proto.output):
-                of_value[name] = product or updates.get(name, own)
+                of_value[name] = product or updates.get(name, update)
                 if product and name not in kept:
                     products[name] = product
     of_node = {}
