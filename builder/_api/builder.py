@@ -69,6 +69,7 @@ class Builder(CreationMethods, Decoding, Derivatives, Inlining, Running, VmapMet
 
     def _adopt(self, graph: Graph) -> None:
         self._graph, graph.builder = graph, self
+        vars(self).pop("_evaluator", None)  # with the sessions that it has cached
         self.op: Ops = Ops(self)
 
     @classmethod
