@@ -16,9 +16,9 @@ from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops import traits
-from builder._ops.contrib.registry import contrib_op
 from builder._ops.decompositions import decompose
 from builder._ops.versions import Rewrite, Rewritten, Unsupported, step_towards
+from builder._passes.contrib import StandardOps
 from builder._passes.driver import by_op, run_pass, shaped_like_outputs
 from builder._passes.keyed_random import keyed_random
 from builder._runtime.folding import folding
@@ -46,7 +46,7 @@ def lower(graph: Graph, outputs: Iterable[Value], trained: Collection[Value], na
                 ["Conv", "ConvTranspose"], partial(_lower_conv, layout, differentiated, graph.weights.arrays)
             ),
         }
-        rewrites += [differentiated, partial(_decompose_contrib, differentiated)]
+        rewrites += [differentiated, _DifferentiatedStandardOps(differentiated)]
         rewrites += [differentiated.only(dense_forms(native))]
         rewrites += [differentiated.only(by_op(forms)), differentiated.only(BatchNorms(layout))]
         rewrites += [differentiated.only(layout.propagate)]
@@ -82,6 +82,16 @@ class _Differentiated(CopyHooks):
         return restricted
 
 
+class _DifferentiatedStandardOps(StandardOps):
+    """Leaves onnxruntime's faster kernel to a node that needs no gradient."""
+
+    def __init__(self, differentiated: _Differentiated) -> None:
+        self._differentiated = differentiated
+
+    def __call__(self, node: Node) -> Rewritten:
+        return super().__call__(node) if node.y in self._differentiated.values else None
+
+
 def _decompose(node: Node) -> Rewritten:
     return _upgrade(node) or shaped_like_outputs(decompose(node), node)
 
@@ -89,14 +99,6 @@ def _decompose(node: Node) -> Rewritten:
 def _decompose_recurrent(node: Node) -> Rewritten:
     """A clipped LSTM stays: its decomposition refuses some states, which matters only if it needs a gradient."""
     return None if node.op == "LSTM" and node.attr("clip") is not None else _decompose(node)
-
-
-def _decompose_contrib(differentiated: _Differentiated, node: Node) -> Rewritten:
-    entry = None if differentiated.copy.current.custom_gradient else contrib_op(node)
-    if entry and not entry.keep_kernel and node.y in differentiated.values:
-        with suppress(Unsupported):  # if the node needs a gradient, the backward pass says why it has none
-            return shaped_like_outputs(entry.decompose(node), node)
-    return None
 
 
 def _upgrade(node: Node) -> Rewritten:

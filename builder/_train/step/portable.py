@@ -1,7 +1,6 @@
 """The step for other runtimes: the model's ops as they were written, under the trainer's own update."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,19 +9,17 @@ from builder._autodiff.cotangent import Cotangent
 from builder._ir.array import core
 from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import Graph
-from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ir.walk import Live
-from builder._ops.contrib.registry import contrib_op
-from builder._ops.versions import Rewritten, Unsupported
-from builder._passes.driver import run_pass, shaped_like_outputs
+from builder._passes.contrib import StandardOps
+from builder._passes.driver import run_pass
 from builder._passes.keyed_random import keyed_random
 from builder._runtime.folding import folding
 
 
 def plain_forward(source: Graph, outputs: Sequence[Value]) -> Copy:
     """Folds a forward pass for training, and picks no form that suits only onnxruntime."""
-    rewrites = [*folding(source, training=True), keyed_random, _StandardOps()]
+    rewrites = [*folding(source, training=True), keyed_random, StandardOps()]
     return run_pass(source, outputs, rewrites, custom_gradients=True)
 
 
@@ -65,14 +62,3 @@ class _Twins(CopyHooks):
         if value._array is None and value.name in self._named:
             return self._named[value.name]
         return Value(self.copy.graph, value._name, value._type, value._kind, None, value._array, value._origin)
-
-
-class _StandardOps(CopyHooks):
-    """Writes onnxruntime's own ops in standard ones, except those that keep their weights packed."""
-
-    def __call__(self, node: Node) -> Rewritten:
-        entry = None if self.copy.current.custom_gradient else contrib_op(node)
-        if entry and not entry.keep_kernel:
-            with suppress(Unsupported):
-                return shaped_like_outputs(entry.decompose(node), node)
-        return None
