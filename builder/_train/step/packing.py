@@ -14,6 +14,7 @@ from attrs import evolve
 from builder._autodiff.cotangent import Cotangent
 from builder._ir.array import core
 from builder._ir.value import Value
+from builder._ops import traits
 from builder._runtime.buffers import Region, Span
 from builder._train.step.averages import EMA
 from builder._train.step.graph import StepGraph
@@ -64,7 +65,7 @@ class PackedStep:
         onnxruntime runs the last update first. So in this order each update directly follows its gradient and frees it.
         """
         grads, run, size = self._step.grads, list[Value](), 0
-        for weight in sorted(grads, key=lambda weight: -grads[weight].value._serial):
+        for weight in sorted(grads, key=lambda weight: -_computed_at(grads[weight].value)):
             if run and not (self._may_share(run[0], weight) and size < _LARGE):
                 yield run
                 run, size = [], 0
@@ -97,9 +98,10 @@ class PackedStep:
         """Returns the blocks, with their gradients: small weights concatenated, or a large one cut into pieces."""
         first, grad = weights[0], self._step.grads[weights[0]]
         if len(weights) > 1:
-            gradients = [core.op("Concat", *(self._step.grads[weight].value.ravel() for weight in weights), axis=0)]
-        # onnxruntime multiplies by a scalar one element at a time if the last axis has a size of 1.
-        elif first in self._packable and (first.size > _LARGE or (first.size > 1 and first.shape[-1] == 1)):
+            # onnxruntime computes the last of these Reshapes first. Without one, a bias's sum would wait until the end.
+            rows = [self._step.grads[weight].value.reshape(1, 1, weight.size) for weight in weights]
+            gradients = [core.op("Concat", *rows, axis=2)]
+        elif first in self._packable and (first.size > _LARGE or _has_short_rows(first)):
             gradients = list(_pieces(core.shaped_like(grad.value, first)))
         else:
             return {first: grad}
@@ -146,10 +148,23 @@ class PackedStep:
         return {name: Span(start, shape) for name, start, shape in zip(names, starts, shapes, strict=False)}
 
 
+def _computed_at(g: Value) -> int:
+    """A gradient's place in the backward pass. If a file transposes its weights first, those Transposes come last."""
+    while g._node and (g._node.op == "Transpose" or g._node.op in traits.VIEWS):
+        g = g._node.x
+    return g._serial
+
+
+def _has_short_rows(weight: Value) -> bool:
+    return bool(weight.size > 1 and (weight.ndim > 2 or weight.shape[-1] == 1))
+
+
 def _pieces(g: Value) -> Sequence[Value]:
-    """Splits a large gradient, by rows if those are short, so that an embedding's can be computed piece by piece."""
-    if g.size // g.shape[0] > _SMALL or g.shape[-1] == 1:
-        g = g.ravel()
+    """Makes a gradient a matrix or a vector, since onnxruntime is slow on short rows, and splits a large one.
+
+    It is split by rows if those are not too long, so that an embedding's can be computed piece by piece.
+    """
+    g = g.flatten(1) if 1 < g.size // g.shape[0] <= _SMALL else g.ravel()
     length = -(-g.shape[0] // -(-g.size // _LARGE) // 16) * 16  # so that each starts on a cache line
     lengths = [min(length, g.shape[0] - start) for start in range(0, g.shape[0], length)]
     return g._graph.emit("Split", [g, lengths], {}, len(lengths))
