@@ -176,3 +176,47 @@ def test_a_cheap_value_is_computed_again_instead_of_stored(b):
     assert [y.ndim for node in fused.session._nodes.values() for y in node.outputs].count(3) == 1
     array = np.random.default_rng(0).normal(3, size=(6, 5, 8)).astype(np.float32)
     assert_allclose(fused(x=array)[0], np.maximum((array - array.mean((0, 1))) / array.std((0, 1)), 0), atol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("axis", [1, -2, 3])
+def test_a_kernel_writes_the_pieces_of_a_concat(b, axis, threads):
+    x = b.input("x", "float32", ["N", 1, 3, 400])
+    double = x * 2
+    centred = double - double.mean(-1, keepdims=True)
+    values = [b.op.Concat(double, x, centred, double, axis=axis), double, b.op.Concat(x > 0, x < 1, axis=axis)]
+    fused = Fused(values, threads)
+    assert set(fused.ops) == {"onnxwright.native"}
+    for rows in (37, 1, 0):
+        a = np.random.default_rng(0).standard_normal((rows, 1, 3, 400), "float32")
+        joined, doubled, masks = fused(x=a)
+        expected = np.concatenate([2 * a, a, 2 * (a - a.mean(-1, keepdims=True)), 2 * a], axis)
+        assert_allclose(joined, expected, atol=1e-6, strict=True)
+        assert_array_equal(doubled, 2 * a)
+        assert_array_equal(masks, np.concatenate([a > 0, a < 1], axis), strict=True)
+
+
+def test_concats_that_stay_with_onnxruntime(b):
+    x, a = b.input("x", "float32", ["N", 2048]), np.arange(3 * 2048, dtype="float32").reshape(3, -1)
+    joined = b.op.Concat(-x, x * 2, axis=1)
+    values = [b.op.Concat(-x, x * 2, axis=0), b.op.Concat(-x, x[:, 1:] * 2, axis=1), joined * joined + 1]
+    expected = [np.vstack([-a, 2 * a]), np.hstack([-a, 2 * a[:, 1:]]), np.hstack([-a, 2 * a]) ** 2 + 1]
+    for found, wanted in zip(Fused(values)(x=a), expected, strict=True):
+        assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize(
+    "shape", [("N", 3, 2, 4), ("N", 1, 3, 8, 1), ("N", 24), ("N", 6, 4), ("N", 2, 12), (3, "N", 8)]
+)
+def test_a_reshape_of_a_slice(b, shape):
+    x, a = b.input("x", "float32", ["N", 3, 20]), np.arange(300, dtype="float32").reshape(5, 3, 20)
+    part = x[..., 4:12].reshape([x.shape[0] if size == "N" else size for size in shape])
+    fused = Fused([part * 2 + 1])
+    assert_array_equal(fused(x=a)[0], a[..., 4:12].reshape([5 if size == "N" else size for size in shape]) * 2 + 1)
+    assert ("Slice" not in fused.ops) == (shape[1] == 3 or shape[1] == 1)
+
+
+def test_a_reshape_that_splits_a_symbolic_size(b):
+    x, a = b.input("x", "float32", ["N", 8]), np.arange(24, dtype="float32").reshape(3, 8)
+    twice = b.op.Concat(x, x, axis=0).reshape(x.shape[0], 2, 8)
+    assert_array_equal(Fused([twice * 2 + 1])(x=a)[0], np.vstack([a, a]).reshape(3, 2, 8) * 2 + 1)

@@ -6,7 +6,17 @@ from importlib.resources import files
 from attrs import frozen
 
 from builder._cpu.native import views
-from builder._cpu.native.expressions import C_TYPES, SUMS, data_of, expression, literal, scalar, shape_of, summed_axes
+from builder._cpu.native.expressions import (
+    C_TYPES,
+    RESHAPING,
+    SUMS,
+    data_of,
+    expression,
+    literal,
+    scalar,
+    shape_of,
+    summed_axes,
+)
 from builder._cpu.native.groups import is_row_sum
 from builder._ir.node import Node
 from builder._ir.value import Value
@@ -26,21 +36,23 @@ class _Operand:
     role: str
     offset: Size
     strides: Shape
+    is_written: bool = False
 
 
 class Kernel:
     """The loops that compute the `outputs` of `nodes` from `inputs`. The values in `absorbed` are read in place."""
 
     def __init__(self, nodes: Sequence[Node], shape: Shape, outputs: Sequence[Value], absorbed: Container[Value]):
-        self.outputs, self._nodes, self._shape = outputs, nodes, shape
+        self.outputs, self._nodes, self._shape = outputs, [node for node in nodes if node.op != "Concat"], shape
         made = {node.y for node in nodes}
         read = dict.fromkeys(x for node in nodes for x in data_of(node) if x not in made and scalar(x) is None)
         self.inputs = list(dict.fromkeys(views.source_of(x, absorbed) for x in read))
         # Each symbolic size is read from an input that has it.
         sizes = [size for x in self.inputs for size in shape_of(x)]
         self._symbols = {size: named(f"d[{k}]") for k, size in enumerate(sizes) if not isinstance(size, int)}
-        self._operands = [self._read(x, absorbed) for x in read] + [self._written(y) for y in outputs]
-        self._has_rows = any(is_row_sum(node) or (node.op not in SUMS and shape_of(node.y) != shape) for node in nodes)
+        self._operands = [self._read(x, absorbed) for x in read]
+        self._operands += [x for tensor, y in enumerate(outputs, len(self.inputs)) for x in self._written(y, tensor)]
+        self._has_rows = any(is_row_sum(n) or (n.op not in RESHAPING and shape_of(n.y) != shape) for n in nodes)
         self._extents, self._axes = self._merged_axes()
 
     def _sizes(self, shape: Shape) -> Shape:
@@ -52,13 +64,16 @@ class Kernel:
         tensor = next(k for k, x in enumerate(self.inputs) if x is found.source)
         return _Operand(value, tensor, "PLAIN", found.offset, (*[0] * (len(self._shape) - len(strides)), *strides))
 
-    def _written(self, value: Value) -> _Operand:
+    def _written(self, value: Value, tensor: int) -> list[_Operand]:
         node, role, shape = value._node, "PLAIN", shape_of(value)
+        if node and node.op == "Concat":
+            axis, strides = node.attr("axis"), views.contiguous(self._sizes(shape))
+            step = self._sizes(self._shape)[axis] * strides[axis]
+            return [_Operand(x, tensor, role, step * k, strides, True) for k, x in enumerate(node.operands)]
         if node and node.op in SUMS and not is_row_sum(node):
             role = "MEAN" if node.op == "ReduceMean" else "SUM"
             shape = tuple(1 if axis in summed_axes(node) else size for axis, size in enumerate(self._shape))
-        tensor = len(self.inputs) + next(k for k, y in enumerate(self.outputs) if y is value)
-        return _Operand(value, tensor, role, 0, views.contiguous(self._sizes(shape)))
+        return [_Operand(value, tensor, role, 0, views.contiguous(self._sizes(shape)), True)]
 
     def _merged_axes(self) -> tuple[list[Size], list[int]]:
         """Returns the extent of each loop, and its last axis. Axes that all operands cross in step share a loop."""
@@ -104,10 +119,14 @@ class _Body:
     def __init__(self, nodes: Sequence[Node], operands: Sequence[_Operand], steps: Sequence[Size], shape: Shape | None):
         self._nodes, self._operands = nodes, operands
         self._names = {value: f"v{k}" for k, value in enumerate([*(x.value for x in operands), *(n.y for n in nodes)])}
-        self._elements = {
-            x.value: f"p{k}[i * {step if isinstance(step, int) else f'o[{k}].strides[rank - 1]'}]" if step else f"*p{k}"
-            for k, (x, step) in enumerate(zip(operands, steps, strict=True))
-        }
+        self._elements: dict[Value, str] = {}  # where each value in memory is read
+        self._targets: dict[Value, list[str]] = {}  # and written
+        for k, (x, step) in enumerate(zip(operands, steps, strict=True)):
+            stride = step if isinstance(step, int) else f"o[{k}].strides[rank - 1]"
+            element = f"p{k}[i * {stride}]" if step else f"*p{k}"
+            self._elements.setdefault(x.value, element)
+            if x.is_written:
+                self._targets.setdefault(x.value, []).append(element)
         self._stages: dict[Value, int] = {}  # the number of loops that must end before a value can be computed
         for node in nodes:
             self._stages[node.y] = max(self._stages.get(x, 0) for x in data_of(node)) + is_row_sum(node)
@@ -121,7 +140,7 @@ class _Body:
             kind = C_TYPES[x.value.dtype] if x.role == "PLAIN" else "double"
             yield f"{kind} *p{k} = ({kind} *)pointers[{k}] + row * o[{k}].strides[rank - 2];"
         yield from (self._load(x.value) for x in self._operands if x.value in self._per_row & self._in_memory)
-        for stage in range(1 + max(self._stages.values())):
+        for stage in range(1 + max(self._stages.values(), default=0)):
             for node in self._nodes:
                 if node.y in self._per_row and self._stages[node.y] == stage and node.op not in SUMS:
                     yield from (self._define(node), *self._store(node.y))
@@ -130,7 +149,8 @@ class _Body:
     def _loop(self, stage: int) -> Iterator[str]:
         due = [n for n in self._nodes if self._stages[n.y] - is_row_sum(n) == stage and n.y not in self._per_row]
         sums = [node for node in due if node.op in SUMS]
-        stored = [node.y for node in due if node.op not in SUMS and node.y in self._elements]
+        stored = [node.y for node in due if node.op not in SUMS and node.y in self._targets]
+        stored += [x for x in self._targets if x not in self._stages and not stage]  # a Concat only copies these
         if not (sums or stored):
             return
         # The sums along the row are kept in variables. The others add to their partial sums in memory.
@@ -161,7 +181,7 @@ class _Body:
             if node.y in needed and node.y not in self._in_memory and node.y not in self._per_row:
                 needed.update(data_of(node))
         needed -= self._per_row
-        yield from (self._load(x.value) for x in self._operands if x.value in needed and x.value in self._in_memory)
+        yield from (self._load(x) for x in self._elements if x in needed and x in self._in_memory)
         yield from (self._define(node) for node in self._nodes if node.y in needed and node.y not in self._in_memory)
 
     def _name(self, value: Value) -> str:
@@ -175,7 +195,7 @@ class _Body:
         return f"{_VARIABLES[node.y.dtype]} {self._names[node.y]} = {expression(node, operands)};"
 
     def _store(self, value: Value) -> list[str]:
-        return [f"{self._elements[value]} = {self._names[value]};"] if value in self._elements else []
+        return [f"{target} = {self._names[value]};" for target in self._targets.get(value, ())]
 
 
 class Library:

@@ -16,7 +16,9 @@ MAX_RANK = 8  # as in runtime.h
 INT32, UINT32 = np.dtype("int32"), np.dtype("uint32")
 C_TYPES = {FLOAT32: "float", BOOL: "uint8_t", INT32: "int32_t", UINT32: "uint32_t"}
 SUMS = "ReduceSum", "ReduceSumSquare", "ReduceMean"
+RESHAPING = *SUMS, "Concat"  # a kernel loops over the shape of their input, and not over that of their result
 _MAX_PARTIALS, _MIN_TERMS = 2**15, 64
+_MAX_PIECES, _MIN_PIECE = 8, 1024  # of a Concat
 
 _ANY = {
     "Identity": "{0}",
@@ -58,6 +60,8 @@ def is_fusible(node: Node) -> bool:
         return False
     if not all(map(_is_plain, (node.y, *data_of(node)))):
         return False
+    if node.op == "Concat":
+        return _has_equal_pieces(node)
     if node.op in SUMS:
         axes, keeps = summed_axes(node), node.attr("keepdims")
         left = tuple(1 if k in axes else size for k, size in enumerate(shape_of(node.x)) if keeps or k not in axes)
@@ -105,6 +109,15 @@ def scalar(value: Value) -> Any:
 def _is_plain(value: Value) -> bool:
     type_ = value._type
     return type_.dtype in C_TYPES and not type_.containers and type_.shape is not None and len(type_.shape) <= MAX_RANK
+
+
+def _has_equal_pieces(concat: Node) -> bool:
+    """Whether a Concat joins a few large tensors of one shape, along an axis of fixed size."""
+    pieces, sizes, axis = concat.operands, list(shape_of(concat.x)), concat.attr("axis")
+    if not isinstance(sizes[axis], int) or len(pieces) > _MAX_PIECES or core.usual_count(concat.x) < _MIN_PIECE:
+        return False
+    sizes[axis] *= len(pieces)
+    return all(core.same_shape(x, concat.x) for x in pieces) and shape_of(concat.y) == tuple(sizes)
 
 
 def _is_shallow(total: Node) -> bool:

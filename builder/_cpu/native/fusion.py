@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 
 import onnx
-from onnx import helper
 
 from builder._cpu.native.emitter import DOMAIN, Kernel, Library
 from builder._cpu.native.expressions import SUMS, is_fusible
@@ -13,6 +12,7 @@ from builder._cpu.native.groups import find_groups
 from builder._cpu.native.recompute import Plan
 from builder._cpu.native.toolchain import shared_library
 from builder._cpu.native.views import is_view
+from builder._cpu.private_ops import import_domain
 from builder._ir.copy import Copy, CopyHooks
 from builder._ir.foreign import foreign_node
 from builder._ir.graph import Graph
@@ -27,9 +27,7 @@ def fuse(graph: Graph, outputs: Iterable[Value]) -> tuple[Copy, Path | None]:
     """Returns a copy with fused nodes, and the library that a session needs for them, if there are any."""
     fusion = _Fusion()
     copy = run_pass(graph, outputs, [fusion])
-    header = onnx.ModelProto(opset_import=[helper.make_opsetid(DOMAIN, 1)])
-    header.MergeFrom(graph.metadata.header)
-    copy.graph.metadata.header = header
+    import_domain(copy.graph, DOMAIN)
     return copy, shared_library(fusion.library.source()) if fusion.library else None
 
 
@@ -87,8 +85,14 @@ class _Fusion(CopyHooks):
     def _gains(self, nodes: Sequence[Node]) -> bool:
         """One node alone is left to onnxruntime, which may fuse it with a product, unless its kernel there is slow."""
         working = [node for node in nodes if node.op != "Identity"]
-        copies = any(x in self._uses.views and x._node and x._node.op not in traits.VIEWS for x in nodes[0].operands)
-        return len(working) > 1 or any(copies or node.op in ("Where", *SUMS) for node in working)
+        saves_a_copy = any(self._is_copy(x) for node in nodes for x in node.operands)
+        return saves_a_copy or len(working) > 1 or any(node.op in ("Where", *SUMS) for node in working)
+
+    def _is_copy(self, x: Value) -> bool:
+        """Whether a kernel reads in place what onnxruntime would copy."""
+        while x._node and x in self._uses.views and x._node.op in traits.VIEWS:
+            x = x._node.x
+        return x in self._uses.views
 
     def before_node(self, node: Node) -> Sequence[Value] | None:
         graph = self.copy.graph

@@ -1,7 +1,8 @@
 """Divides the nodes of a frame into the groups that each become one kernel.
 
 A group loops over one shape. Its nodes have that shape, or have one number for each row, which is a run along the
-last axis. A sum along the rows can be read inside the group. Any other sum is complete only after the loop.
+last axis. A sum along the rows can be read inside the group. Any other sum is complete only after the loop, and so is
+a Concat, whose equal pieces the loop writes side by side.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from operator import attrgetter
 
 from attrs import Factory, define
 
-from builder._cpu.native.expressions import SUMS, data_of, shape_of, summed_axes
+from builder._cpu.native.expressions import RESHAPING, SUMS, data_of, shape_of, summed_axes
 from builder._ir.node import Node
 from builder._ir.value import Value
 from verify._exports import Shape
@@ -74,17 +75,17 @@ def find_groups(nodes: Sequence[Node], fusible: Container[Node], needs: Mapping[
 
 
 def _loop_shape(node: Node) -> Shape:
-    return shape_of(node.x if node.op in SUMS else node.y)
+    return shape_of(node.x if node.op in RESHAPING else node.y)
 
 
 def _joint_shape(first: Group, second: Group) -> Shape | None:
     if first.shape is None or second.shape is None or len(first.nodes) + len(second.nodes) > _MAX_NODES:
         return None
-    late = {node.y for node in first.nodes if node.op in SUMS and not is_row_sum(node)}
+    late = {node.y for node in first.nodes if node.op in RESHAPING and not is_row_sum(node)}
     if late and any(x in late for node in second.nodes for x in node.operands):
         return None
     for wide, narrow in ((first, second), (second, first)):
-        if narrow.shape == row_shape(wide.shape or ()) and not any(node.op in SUMS for node in narrow.nodes):
+        if narrow.shape == row_shape(wide.shape or ()) and not any(node.op in RESHAPING for node in narrow.nodes):
             return wide.shape
     return first.shape if first.shape == second.shape else None
 

@@ -23,7 +23,7 @@ static void *const *api;
 #define KernelContext_ParallelFor ORT(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
 #define TRY(call) do { Status failure = (call); if (failure) return failure; } while (0)
 
-enum { MAX_RANK = 8, MAX_TASKS = 64, ELEMENTS_PER_TASK = 8192, CACHE_LINE = 16 };
+enum { MAX_RANK = 8, MAX_TASKS = 64, ACCESSES_PER_TASK = 16384, CACHE_LINE = 16 };
 enum { PLAIN, SUM, MEAN };
 
 // Where a kernel reads or writes one tensor, in elements. A sum has a stride of 0 along the axes that it reduces.
@@ -116,7 +116,8 @@ static Status launch(Call *call, Loops loops) {
     work.partials = (work.partials + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
     // Each task has partial sums of its own, in doubles. They must stay small beside its share of the work.
     int64_t total = work.rows * loops.extents[loops.rank - 1];
-    int64_t least = 16 * work.partials > ELEMENTS_PER_TASK ? 16 * work.partials : ELEMENTS_PER_TASK;
+    int64_t least = ACCESSES_PER_TASK / loops.count;
+    least = 16 * work.partials > least ? 16 * work.partials : least;
     while (work.tasks > 1 && work.tasks * least > total) work.tasks /= 2;
     double *partials = calloc(work.tasks * work.partials + 1, sizeof(double)), *next = partials;
     if (!partials) return CreateStatus(INVALID_ARGUMENT, "There is not enough memory.");

@@ -75,7 +75,7 @@ def _signed_sum(signs: Array, parts: Sequence[Value]) -> Value:
 def _untransform(points: Sequence[Value], counts: Sequence[int], batch: int | Dim) -> Value:
     down, across = (-(-count // 2) for count in counts)
     channels = points[0].shape[1]
-    phases = _both_axes(_OUTPUTS, [points[k : k + len(_INPUTS)] for k in range(0, len(points), len(_INPUTS))])
-    a, b, c, d = (phase.reshape(down, 1, across, 1, batch * channels) for phase in phases)
+    points = [point.reshape(down, 1, across, 1, batch * channels) for point in points]
+    a, b, c, d = _both_axes(_OUTPUTS, [points[k : k + len(_INPUTS)] for k in range(0, len(points), len(_INPUTS))])
     image = op("Concat", op("Concat", a, b, axis=3), op("Concat", c, d, axis=3), axis=1)
     return shapes.crop(image.reshape(2 * down, 2 * across, batch, channels), [0, 1], [0, 0], counts)

@@ -100,12 +100,18 @@ def _transpose(node: Node, value: Value) -> _Mapping | None:
 
 
 def _reshape(node: Node, value: Value) -> _Mapping | None:
-    """Only one that adds or drops axes of size 1."""
-    before, after = shape_of(node.x), shape_of(value)
-    if [size for size in before if size != 1] != [size for size in after if size != 1]:
-        return None
-    axes = (axis for axis, size in enumerate(before) if size != 1)
-    return [_BROADCAST if size == 1 else (next(axes), 1) for size in after], {}
+    """Only one that splits axes, or adds or drops those of size 1."""
+    axes, parts = list[tuple[int, int]](), list(shape_of(value))
+    for axis, size in reversed(list(enumerate(shape_of(node.x)))):
+        step: Size = 1
+        while step != size:
+            if not parts or not isinstance(step, int):
+                return None
+            if step != 1 and not isinstance(size, int):  # a kernel reads each symbolic size from an input
+                return None
+            axes.append(_BROADCAST if parts[-1] == 1 else (axis, step))
+            step *= parts.pop()
+    return None if set(parts) - {1} else ([_BROADCAST] * len(parts) + axes[::-1], {})
 
 
 _MAPPINGS: dict[str, Callable[[Node, Value], _Mapping | None]] = {
