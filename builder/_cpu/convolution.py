@@ -9,9 +9,11 @@ from itertools import product
 
 import numpy as np
 
+from builder._cpu import bands
 from builder._cpu.layout import Layout, is_image
 from builder._cpu.native import tiles
 from builder._cpu.nchw import blocked, shifts
+from builder._cpu.nchwc import block_size
 from builder._cpu.winograd import Tiling, tilings
 from builder._ir.array import core
 from builder._ir.array.core import op
@@ -25,6 +27,7 @@ _MAX_SIDE = 128  # the matrices grow with its square, and beyond it they never p
 _DIRECT = 1.4  # how much slower than a matrix product Conv and its gradients run
 _SMALL_DIRECT = 3  # the same on small images, where the kernel's gradient is a Conv with a large window
 _COPIES = 12  # of its input and its result that a blocked convolution's step costs, beside the shifted ones
+_KERNEL_COPIES = 30  # as many plain copies as the transposes of its kernel and its gradient cost
 _THIN = 2  # how much slower than a large product that with a transform's small matrix runs
 _MIN_DENSITY = 0.99  # a stray zero, as a kernel that was stored in 16 bits has, is no mask
 _FEW_PIXELS = 36, 64  # of a small image: with few channels, and with many
@@ -61,13 +64,17 @@ def _as_products(node: Node, layout: Layout, input_needs_gradient: bool, stored:
     if not input_needs_gradient and has_small_patches and max(node.y.shape[2:]) <= _MAX_SIDE:
         return layout.to_nchw(_by_patches(x, w, bias, windows), node.y)
     in_pairs, depth = stored is not None and _is_dense(stored), min(core.dims(w)[:2])
-    plan = _cheapest(x, w, windows, _direct_cost(node, windows, x in layout), in_pairs)
+    direct, in_bands = _direct_cost(node, windows, x in layout), _bands_cost(node, windows, x in layout)
+    plan = _cheapest(x, w, windows, min(direct, in_bands), in_pairs)
     # Matrices are easier to beat than the Conv, above all on large images, whose transforms outgrow the cache.
-    is_deep = depth >= _MIN_DEPTH * (0.5 if plan else 2 if 2 * max(x.shape[2:]) > _MAX_SIDE else 1)
+    is_large = 2 * max(x.shape[2:]) > _MAX_SIDE
+    is_deep = depth >= _MIN_DEPTH * (0.5 if plan else 4 if in_bands < direct else 2 if is_large else 1)
     if layout.native and in_pairs and tiles.fits(windows) and is_deep and not _is_small(x.shape[2:], depth):
         y = tiles.convolve(layout.to_hwnc(x), w, windows)
     elif plan:
         y = _by_tiles(layout.to_hwnc(x), w, *plan)
+    elif in_bands < direct:
+        return layout.to_nchw(bands.convolve(layout.to_hwnc(x), w, bias, windows), node.y)
     else:
         return None
     return layout.to_nchw(y + layout.per_channel(bias[0], y) if bias else y, node.y)
@@ -96,12 +103,14 @@ def _by_patches(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Win
     x = x.pad([(window.begin, window.end) for window in windows], axes=[1, 2])
     places = np.arange(math.prod(core.dims(x)[:3])).reshape(x.shape[:3])
     taps = places[:, :: down.dilation, :: across.dilation][:, : down.kernel, : across.kernel].reshape(-1, 1)
-    corners = places[0, :: down.stride, :: across.stride][: counts[0], : counts[1]].ravel()
+    corners = places[0, :: down.stride, :: across.stride][: counts[0], : counts[1]][:, None]
     x, matrix, reads = x.flatten(3), w.flatten(1).T, x._graph.constant(taps) + corners
     if bias:  # as one more tap, which reads a row of ones
         x, matrix = x.pad([(0, 1)], 1, axes=[0]), op("Concat", matrix, bias[0].unsqueeze(0), axis=0)
-        reads = reads.pad([(0, 1)], places.size, axes=[0])
-    return (op("Gather", x, reads).flatten(1).T @ matrix).reshape(*counts, batch, w.shape[0])
+        reads = reads.pad([(0, 1)], places.size, axes=[1])
+    # One product for each row of the result, so that threads share the sum that is the kernel's gradient.
+    patches = op("Gather", x, reads).reshape(counts[0], matrix.shape[0], counts[1] * batch)
+    return (patches.mT @ matrix.unsqueeze(0)).reshape(*counts, batch, w.shape[0])
 
 
 def _by_tiles(image: Value, w: Value, down: Tiling, across: Tiling) -> Value:
@@ -155,6 +164,25 @@ def _direct_cost(node: Node, windows: Sequence[Window], is_hwnc: bool) -> float:
     patches: float = after * int(w.size) / int(w.shape[0]) ** 2
     slowdown = _DIRECT if before >= LARGE_IMAGE else _SMALL_DIRECT
     return 3 * patches * (int(w.shape[0]) * slowdown + _TRAFFIC) + transposes * _TRAFFIC
+
+
+def _bands_cost(node: Node, windows: Sequence[Window], is_hwnc: bool) -> float:
+    """A large image is not worth moving to HWNC order: its batch is small, which makes the runs in that order short."""
+    w, (_, filters, height, width) = node.operands[1], core.dims(node.y)
+    if not (bands.fits(w, windows) and blocked.gains(node.y, w.shape)):
+        return math.inf
+    if max(height, width) > (_MAX_SIDE if is_hwnc else _MAX_SIDE / 2):
+        return math.inf
+    before, after = (math.prod(core.dims(value)[1:]) for value in (node.x, node.y))
+
+    def slowdown(outputs: int) -> float:
+        """Fewer filters than a set leave registers idle, and so do the pixels at the edges."""
+        return float(0.5 + 1.1 / min(outputs // block_size(), bands.FILTER_SET)) * (1 + 1 / int(width))
+
+    products = height * width * w.size * (2 * slowdown(filters) + slowdown(int(w.shape[1])))
+    overlap = 1 + (windows[0].kernel - 1) / bands.band_height(filters, height, width)
+    copies = (4 + 2 * overlap) * before + 5 * after + _KERNEL_COPIES * w.size / core.USUAL_SIZE
+    return float(products + copies * _TRAFFIC)
 
 
 def _cheapest(

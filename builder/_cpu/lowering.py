@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 
+import numpy as np
+
 from builder._cpu import convolution, depthwise
 from builder._cpu.batch_norm import BatchNorms
 from builder._cpu.dense import dense_forms
@@ -17,7 +19,7 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops import traits
 from builder._ops.decompositions import decompose
-from builder._ops.versions import Rewrite, Rewritten, Unsupported, step_towards
+from builder._ops.versions import Rewrite, Rewritten, Unsupported, emit_at, step_towards
 from builder._passes.contrib import StandardOps
 from builder._passes.driver import by_op, run_pass, shaped_like_outputs
 from builder._passes.keyed_random import keyed_random
@@ -108,7 +110,9 @@ def _upgrade(node: Node) -> Rewritten:
 
 
 def _lower_conv(layout: Layout, differentiated: _Differentiated, weights: Mapping[str, Array], node: Node) -> Rewritten:
-    x, kernel = node.operands[:2]
+    x, kernel, *bias = node.operands
+    if bias and _is_zero(bias[0]):  # as PyTorch's exporter writes for a layer without one
+        return emit_at(node.opset, node, [x, kernel])
     # A NaN spreads further in a matrix product. That is harmless only with a trained kernel: the step fails anyway.
     if kernel not in differentiated.values:
         return None
@@ -118,3 +122,12 @@ def _lower_conv(layout: Layout, differentiated: _Differentiated, weights: Mappin
     if y is None:
         y = convolution.lowered(node, layout, input_needs_gradient, stored)
     return None if y is None else [y]
+
+
+def _is_zero(x: Value) -> bool:
+    """Whether `x` is a constant of zeros, which may be expanded. A user's gradient rule hides one."""
+    while (node := x._node) and node.op in ("Expand", "Cast", "Identity") and not node.stops_gradient:
+        x = node.x
+    if node and node.op == "ConstantOfShape":
+        return not np.any(node.attrs.get("value", 0))
+    return x._array is not None and not x._array.any()

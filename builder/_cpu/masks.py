@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from builder._autodiff.custom import custom_gradient
 from builder._ir.array import core
 from builder._ir.array.elementwise import where
@@ -10,6 +12,8 @@ from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.versions import Rewritten
 from verify._exports import FLOAT32
+
+_FEW_CLASSES, _MANY_LABELS = 32, 2**12
 
 
 def mask_clip_once(node: Node) -> Rewritten:
@@ -21,15 +25,18 @@ def mask_clip_once(node: Node) -> Rewritten:
 
 
 class MasksAsProducts(CopyHooks):
-    """Replaces a Where between zero and one of the `cotangents` by a product, which lets a masked NaN through."""
+    """Replaces a node that picks between zero and one of the `cotangents` by a product, which lets a NaN through."""
 
     def __init__(self, cotangents: set[Value]) -> None:
         self.assumes_finite_gradients = False
         self._cotangents = cotangents
 
     def before_node(self, node: Node) -> Sequence[Value] | None:
-        if node.op != "Where" or node.y.dtype != FLOAT32:
+        if node.op not in ("Where", "ScatterElements") or node.y.dtype != FLOAT32:
             return None
+        return self._selected(node) if node.op == "Where" else self._one_hot(node)
+
+    def _selected(self, node: Node) -> Sequence[Value] | None:
         condition, then, otherwise = node.operands
         for kept, other in ((then, otherwise), (otherwise, then)):
             if kept in self._cotangents and other.shape == () and other._type.numbers == (0,):
@@ -37,3 +44,22 @@ class MasksAsProducts(CopyHooks):
                 if_true = self.copy[kept] * self.copy[condition].astype(FLOAT32)
                 return [core.shaped_like(if_true if kept is then else self.copy[kept] - if_true, node.y)]
         return None
+
+    def _one_hot(self, node: Node) -> Sequence[Value] | None:
+        """The gradient of picking one of a few classes at each pixel. Scattering takes 30 ns for each label."""
+        zeros, (_, labels, g), shape = node.x._node, node.operands, list(node.y._type.shape or ())
+        if not (shape and zeros and zeros.op == "ConstantOfShape") or np.any(zeros.attrs.get("value", 0)):
+            return None
+        axis = node.attr("axis") % len(shape)
+        classes, shape[axis] = shape[axis], 1
+        if g not in self._cotangents or not g._type.shape == labels._type.shape == tuple(shape):
+            return None
+        if classes not in range(1, _FEW_CLASSES + 1) or core.usual_count(g) < _MANY_LABELS:
+            return None
+        if node.attr("reduction") not in (None, "none", "add") or axis == len(shape) - 1:
+            return None
+        self.assumes_finite_gradients = True
+        picked = self.copy[labels].astype("int32")
+        picked = picked + (picked < 0).astype("int32") * classes
+        every = np.arange(classes, dtype="int32").reshape(-1, *[1] * (len(shape) - 1 - axis))
+        return [core.shaped_like((picked == every).astype(FLOAT32) * self.copy[g], node.y)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from builder._ir.array import core
 from builder._ir.array.core import op
+from builder._ir.dim import size_of
 from builder._ir.node import Node
 from builder._ops import traits
 from builder._ops.versions import Rewritten, emit_at
@@ -38,13 +39,24 @@ def _transpose_product(identities: Identities, node: Node) -> Rewritten:
     total = identities.producer(node.x, "ReduceSum")
     inner = identities.producer(total.x if total else node.x, "MatMul")
     transpose = inner and identities.producer(inner.x, "Transpose")
-    if not (inner and transpose and _swaps_last_axes(node) and _swaps_last_axes(transpose)):
+    if not (inner and transpose and swaps_last_axes(node) and swaps_last_axes(transpose)):
         return None
     b = inner.operands[1]
     if len(b.shape or ()) < 2 or (total and not _sums_batch_axes(total)):
         return None
     result = b.swapaxes(-1, -2) @ transpose.x
     return emit_at(total.opset, total, [result, *total.inputs[1:]]) if total else [result]
+
+
+def _move_only_ones(node: Node) -> Rewritten:
+    """Replaces a Transpose that moves only axes of size 1, as those around a recurrent op do, by a Reshape."""
+    order, sizes = list(node.attr("perm") or ()), core.dims(node.x) if node.x.shape else []
+    moved = [axis for axis in order if sizes and size_of(sizes[axis]) != 1]
+    return [node.x.reshape([sizes[axis] for axis in order])] if moved and moved == sorted(moved) else None
+
+
+def _transposition(identities: Identities, node: Node) -> Rewritten:
+    return _transpose_product(identities, node) or _move_only_ones(node)
 
 
 def _sink_expand(identities: Identities, node: Node) -> Rewritten:
@@ -112,7 +124,7 @@ def _merge_reshapes(identities: Identities, node: Node) -> Rewritten:
     return [op("Reshape", node.x, sizes)] if node.operands[1]._array is None else None
 
 
-def _swaps_last_axes(transpose: Node) -> bool:
+def swaps_last_axes(transpose: Node) -> bool:
     rank = len(transpose.x.shape or ())
     order = transpose.attr("perm") or range(rank)[::-1]
     return rank >= 2 and list(order) == [*range(rank - 2), rank - 1, rank - 2]
@@ -136,5 +148,5 @@ _PEEPHOLES: dict[str, Callable[[Identities, Node], Rewritten]] = {
     "Reshape": _merge_reshapes,
     "Split": _split_before_gather,
     "Sub": _subtraction,
-    "Transpose": _transpose_product,
+    "Transpose": _transposition,
 }

@@ -32,7 +32,7 @@ def lower_pool(layout: Layout, node: Node) -> Rewritten:
         return [core.shaped_like(op("GlobalAveragePool", x), node.y)]
     if not all(map(_is_plain, windows, x.shape[2:])) or not (is_max or all(map(_tiles, windows, x.shape[2:]))):
         return None
-    pool = partial(_max_pool, layout.native) if is_max else _average_pool
+    pool = partial(_max_pool if is_max else _average_pool, layout.native)
     if x in layout and is_image(node.y):
         return [layout.to_nchw(pool(layout.to_hwnc(x), windows, 0), node.y)]
     # The gradient of cropping a symbolic size is a Pad that needs opset 11.
@@ -59,8 +59,8 @@ def _tiles(window: Window, size: object) -> bool:
     return window.kernel == window.stride and not (window.begin or window.end or overhangs)
 
 
-def _average_pool(x: Value, windows: Sequence[Window], first_axis: int) -> Value:
-    return _pool(x, windows, first_axis, operator.add) / math.prod(window.kernel for window in windows)
+def _average_pool(native: bool, x: Value, windows: Sequence[Window], first_axis: int) -> Value:
+    return _pool(native, x, windows, first_axis, operator.add) / math.prod(window.kernel for window in windows)
 
 
 def _max_pool(native: bool, x: Value, windows: Sequence[Window], first_axis: int) -> Value:
@@ -68,26 +68,29 @@ def _max_pool(native: bool, x: Value, windows: Sequence[Window], first_axis: int
     # A Relu can wait until there are fewer elements. A bias cannot, since its rounding makes ties.
     if node and node.op == "Relu":
         return _max_pool(native, node.x, windows, first_axis).relu()
-    return _pool(x, windows, first_axis, partial(_larger, native))
+    return _pool(native, x, windows, first_axis, partial(_larger, native))
 
 
-def _pool(x: Value, windows: Sequence[Window], first_axis: int, combine: Callable[[Value, Value], Value]) -> Value:
+def _pool(
+    native: bool, x: Value, windows: Sequence[Window], first_axis: int, combine: Callable[[Value, Value], Value]
+) -> Value:
     """The last axis goes first, so that the first of equal maxima wins, as in MaxPool."""
     sizes = core.dims(x)
     for axis, window in reversed(list(enumerate(windows, first_axis))):
-        x, sizes[axis] = reduce(combine, _taps(x, window, sizes, axis)), window.count(sizes[axis])
+        x, sizes[axis] = reduce(combine, _taps(native, x, window, sizes, axis)), window.count(sizes[axis])
     return x.reshape(sizes)
 
 
-def _taps(x: Value, window: Window, sizes: core.Dims, axis: int) -> Sequence[Value]:
+def _taps(native: bool, x: Value, window: Window, sizes: core.Dims, axis: int) -> Sequence[Value]:
     """What each tap of a window reads along an axis of `x`, which has the `sizes`. The padding is minus infinity."""
     outer, size, run = math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])
     x, count = x.reshape(outer, size * run), window.count(size)
+    split = partial(phases, count=window.stride, run=run, strided=native)
     if _tiles(window, size):
-        return phases(shapes.crop(x, [1], [0], [count * window.stride * run]), outer * count, window.stride, run)
+        return split(shapes.crop(x, [1], [0], [count * window.stride * run]), outer * count)
     length = count + (window.kernel - 1) // window.stride
     x = x.pad([(window.begin * run, (length * window.stride - window.begin - size) * run)], -math.inf, axes=[1])
-    parts = [part.reshape(outer, length * run) for part in phases(x, outer * length, window.stride, run)]
+    parts = [part.reshape(outer, length * run) for part in split(x, outer * length)]
     places = (divmod(tap, window.stride) for tap in range(window.kernel))
     return [shapes.crop(parts[phase], [1], [first * run], [count * run]) for first, phase in places]
 

@@ -11,22 +11,38 @@ from builder._ir.array.core import op, shaped_like
 from builder._ir.copy import CopyHooks
 from builder._ir.node import Node
 from builder._ir.value import Value
+from builder._ops.versions import Rewritten
 from verify._exports import INT64, Size, Symbolic, named
 
 
 class ShapesFromInputs(CopyHooks):
-    """Replaces a Shape node by arithmetic on the sizes of the inputs, if those have all of its symbols."""
+    """Replaces a node that gives sizes by arithmetic on those of the inputs, if they have all of its symbols."""
 
-    def before_node(self, node: Node) -> Sequence[Value] | None:
-        if node.op != "Shape":
+    def __init__(self) -> None:
+        self._built: dict[tuple[Any, ...], Value] = {}
+        self._is_building = False
+
+    def __call__(self, node: Node) -> Rewritten:
+        if node.op not in ("Shape", "Gather", "Concat") or self._is_building or node.y.dtype != INT64:
             return None
         sizes: Sequence[Any] = node.y._type.contents or ()
         symbols = [s for size in sizes if isinstance(size, Symbolic) for names, _ in size.terms for s in names]
         if None in sizes or not symbols or any(named(symbol) not in self._sources for symbol in symbols):
             return None
-        if any((x := self._sources[named(symbol)][0])._node and x._serial > node.serial for symbol in symbols):
+        sources = [self._sources[named(symbol)][0] for symbol in symbols]
+        if (
+            node.failure_message
+            or node.y.ndim > 1
+            or any(x._node and x._serial > self.copy.current.serial for x in sources)
+        ):
             return None
-        return [shaped_like(op("Concat", *map(self._computed, sizes), axis=0), node.y)]
+        key = node.y.ndim, *sizes
+        if key not in self._built or not node.frame.sees(self._built[key]._frame):
+            self._is_building = True
+            vector = op("Concat", *map(self._computed, sizes), axis=0)
+            self._built[key] = shaped_like(vector if node.y.ndim else vector.squeeze(0), node.y)
+            self._is_building = False
+        return [self._built[key]]
 
     @cached_property
     def _sources(self) -> dict[Size, tuple[Value, int]]:

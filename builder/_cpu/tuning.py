@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
+from builder._cpu.dense.transposes import fuse_transposes
 from builder._cpu.embeddings import EmbeddingGradients
 from builder._cpu.masks import MasksAsProducts
 from builder._cpu.nchw.blocked import blocked_convolution
@@ -38,6 +39,7 @@ def tune(graph: Graph, outputs: Iterable[Value], cotangents: set[Value], for_cpu
         partial(peephole, identities),
         *[partial(loop_as_scan, identities), partial(cancel_flips, identities)] * for_cpu,
         *[blocked_convolution] * for_cpu,
+        *[partial(fuse_transposes, identities)] * for_cpu,
         *folding(graph, training=False),
         *simplifications(identities),
         subexpressions,

@@ -29,6 +29,13 @@ def branch(condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]
     return join(graph, condition, *frames)
 
 
+def choose(condition: Value | bool, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+    """One of two values: by an If, unless the condition is known already, as one on fixed sizes is."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    return branch(condition, lambda: [then()], lambda: [otherwise()])[0]
+
+
 def join(graph: Graph, condition: Value, then: Frame, otherwise: Frame) -> Sequence[Value]:
     """Makes the If of two finished frames, and gives its results. Their assignments become visible outside."""
     count = len(then.outputs)

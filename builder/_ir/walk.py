@@ -1,6 +1,8 @@
 """Liveness: the part of a graph that some values depend on."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import cached_property
 from operator import attrgetter
 
 from builder._ir.node import Body, Frame, Node
@@ -28,7 +30,8 @@ class Live:
         self._ends: list[Value] = []
         nodes: set[Node] = set()
         values = self.values
-        pending: list[Value | None] = list(outputs)
+        self._outputs = list(outputs)
+        pending: list[Value | None] = [*self._outputs]
         while pending:
             value = pending.pop()
             if value is None or value in values:
@@ -75,6 +78,11 @@ class Live:
         for value in self.computed:
             for source in (*passed_to(value), *(_controls(value._node) if value._node else ())):
                 yield source, value
+
+    @cached_property
+    def readers(self) -> Counter[Value]:
+        """How often each value is read. Being one of the outputs counts too."""
+        return Counter([*self._outputs, *(source for source, _ in self.dependencies())])
 
     def downstream(self, values: Iterable[Value]) -> set[Value]:
         """`values`, and the live ones that depend on them."""

@@ -44,7 +44,7 @@ def test_a_layer_norm_keeps_its_kernel(shape, mean, deviation, has_bias):
     centred = array - array.mean(-1, "float64", keepdims=True)
     standard = centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-5)
     values = standard * normal(shape[-1], seed=2) + normal(shape[-1], seed=3) * has_bias
-    _, ops = checked_step(*layer_norm(array, has_bias), values)
+    _, ops = checked_step(*layer_norm(array, has_bias), values, compile=False)
     assert "LayerNormalization" in ops
 
 
@@ -63,7 +63,7 @@ def test_a_layer_norm_over_two_axes_is_decomposed():
 def test_the_slope_of_tanh_gelu():
     b, points = Builder(), np.float32([[*np.linspace(-12, 12, 481), -1e10, 1e10, -300, 300, 1e-30]])
     x = b.param("x", points)
-    trainer = Trainer(b.op.Gelu(x, approximate="tanh").sum(), optim.SGD(1e-30, momentum=0.5), threads=1)
+    trainer = Trainer(b.op.Gelu(x, approximate="tanh").sum(), optim.SGD(1e-30, momentum=0.5), threads=1, compile=False)
     trainer.step({})
     u = points.astype("float64")
     tanh = np.tanh(np.sqrt(2 / np.pi) * (u + 0.044715 * u**3))

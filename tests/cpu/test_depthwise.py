@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from builder import Builder, NonFiniteError, Trainer, nn, optim
 from builder._cpu import depthwise
 from builder._cpu.lowering import lower
-from builder._cpu.nchw.blocked import block_size
+from builder._cpu.nchwc import block_size
 from builder._ir.walk import Live
 from verify._window import Window
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from attrs import evolve
 from helpers import run_model, sample
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from sessions import lowered_ops
 
 from builder import Builder, NonFiniteError, RunError, Trainer, losses, nn, optim
-from builder._cpu import convolution, pooling
+from builder._cpu import bands, convolution, pooling
 from builder._cpu.nchw import blocked, shifts
 from verify._window import Window
 
@@ -105,6 +105,84 @@ def test_drawn_convolutions(drawn, channels, symbolic, transposed):
     assert_near(gradients["w"], dw)
     assert_near(gradients["shift"], dx.sum(0))
     assert_near(gradients["bias"], bias_gradient)
+
+
+unit_windows = st.builds(explicit, st.integers(1, 5), st.just(1), st.just(1), pads, pads)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not blocked.block_size(), reason="onnxruntime has no NCHWc kernels for this processor")
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    st.lists(st.tuples(unit_windows, st.integers(1, 12)), min_size=2, max_size=2),
+    st.sampled_from([(16, 16), (32, 80), (48, 32)]),
+    st.sampled_from([1, 300, 2**13]),
+)
+def test_drawn_convolutions_in_bands(drawn, channels, largest_band):
+    axes, sizes = zip(*drawn, strict=True)
+    counts = [axis.count(size) for axis, size in drawn]
+    assume(min(counts) > 0 and all(max(axis.begin, axis.end) < axis.kernel for axis in axes))
+    b, (depth, filters) = Builder(), channels
+    w, bias = sample(filters, depth, *(a.kernel for a in axes), dtype="float32"), sample(filters, dtype="float32")
+    image = image_of(b, np.empty((0, depth, *sizes)), False)
+    result = b.op.Conv(image, b.param("w", w), b.param("bias", bias), **attributes(axes))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution, "_as_products", AS_PRODUCTS)
+        patch.setattr(convolution, "_bands_cost", lambda *_: 0)
+        patch.setattr(bands, "_MAX_BAND", largest_band)
+        trainer = Trainer((result * b.input("g", "float32", result.shape)).sum(), optim.SGD(1e-30, momentum=1e-30))
+    assert "Conv" not in lowered_ops(trainer)
+    for batch in (33, 0, 1):
+        x, g = sample(batch, depth, *sizes, dtype="float32"), sample(batch, filters, *counts, dtype="float32", seed=1)
+        y, dx, dw = correlation(x, w, g, axes)
+        expected = (y * g).sum() + bias @ g.sum((0, 2, 3))
+        assert trainer.step({"x": x, "g": g}) == pytest.approx(expected, abs=1e-6 * np.abs(y * g).sum())
+        for name, wanted in {"w": dw, "shift": dx.sum(0), "bias": g.sum((0, 2, 3))}.items():
+            assert_near(trainer.state()[f"optim.{name}.momentum_buffer"], wanted)
+
+
+@pytest.mark.parametrize("middle", ["relu", "also read before", "narrow"])
+def test_a_relu_between_two_convolutions(b, middle):
+    x = b.input("x", "float32", ["N", 16, "H", "W"]) * b.param("scale", 1.0)
+    first = nn.Conv(5 if middle == "narrow" else 16, 3, padding=1)(x)
+    y = nn.Conv(16, 3, padding=1)(first.relu())
+    loss, feeds = (
+        (y * (first if middle == "also read before" else x)).sum(),
+        {"x": sample(2, 16, 5, 6, dtype="float32")},
+    )
+    expected = b.run(b.grad(loss, list(b.params.values())), feeds)
+    trainer, _, gradients = step(b, loss, feeds, compile=False)
+    for actual, wanted in zip(gradients.values(), expected, strict=True):
+        assert_near(actual, wanted)
+    is_fused = blocked.block_size() > 0 and middle != "also read before"
+    assert ("Relu" not in trainer.profile(feeds, runs=1).by_op) == is_fused
+
+
+@pytest.mark.parametrize("size", [4, 300])
+@pytest.mark.parametrize("fill", [0, 0.5])
+def test_only_a_constant_bias_of_zeros_is_dropped(b, size, fill):
+    x, w = sample(2, 3, 4, 4, dtype="float32"), sample(size, 3, 1, 1, dtype="float32")
+    y = image_of(b, x, False).conv(b.param("w", w), b.op.Expand(np.float32([fill]), [size]))
+    expected = (np.einsum("nchw,fc->nfhw", x, w[..., 0, 0]) + fill).sum()
+    assert step(b, y.sum(), {"x": x})[1] == pytest.approx(expected, rel=1e-4, abs=1e-3)
+
+
+def test_a_bias_of_zeros_with_a_gradient_rule_stays(b):
+    latent = b.param("latent", np.ones(4, "float32"))
+    bias = b.custom_gradient(b.constant(np.zeros(4, "float32")), [latent], lambda g: g)
+    y = b.input("x", "float32", ["N", 3, 4, 4]).conv(b.param("w", sample(4, 3, 1, 1, dtype="float32")), bias)
+    assert_array_equal(step(b, y.sum(), {"x": sample(2, 3, 4, 4, dtype="float32")})[2]["latent"], 32)
+
+
+def test_picking_a_class_at_each_pixel(b):
+    labels, g = np.random.default_rng(0).integers(-3, 3, (2, 1, 48, 48)), sample(2, 1, 48, 48, dtype="float32")
+    x = b.param("x", np.zeros((2, 3, 48, 48), "float32"))
+    picked = b.op.GatherElements(x, b.input("labels", "int64", labels.shape), axis=1)
+    trainer, _, gradients = step(b, (picked * g).sum(), {"labels": labels})
+    assert_array_equal(gradients["x"], (labels % 3 == np.arange(3)[:, None, None]) * g)
+    assert "ScatterElements" not in trainer.profile({"labels": labels}, runs=1).by_op
+    with pytest.raises(RunError, match="GatherElements"):
+        trainer.step({"labels": labels + 1})
 
 
 @pytest.mark.parametrize("fill", [1e20, np.finfo("float32").min])

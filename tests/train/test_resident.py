@@ -161,7 +161,9 @@ def test_feeds_like_the_last_ones(b):
 
 
 def test_large_transforms_are_computed_again_and_not_kept(b):
-    h = nn.Conv(48, 3, padding=1)(nn.Conv(48, 3, padding=1)(b.input("x", "float32", ["N", 3, 24, 24])).relu())
+    h = nn.Conv(52, 3, padding=1, bias=False)(
+        nn.Conv(52, 3, padding=1)(b.input("x", "float32", ["N", 3, 24, 24])).relu()
+    )
     trainer = Trainer((h * h).mean(), optim.SGD(0.1), compile=False)
     check_against_step_model(trainer, [{"x": sample(2, 3, 24, 24, dtype="float32")}] * 2)
     tuned = [node.op for node in trainer._runner._buffers._session._nodes.values()]
@@ -184,3 +186,13 @@ def test_sizes_are_computed_from_those_of_the_inputs(b):
     joined = b.op.Concat(nn.Linear(3)(x).flatten(2), b.param("more", sample(2, 3, dtype="float32")), axis=0)
     trainer = Trainer((joined.mean(1) ** 2).sum() + joined[1:].sum(), optim.SGD(0.1))
     check_against_step_model(trainer, [{"x": sample(n, t, 2, dtype="float32")} for n, t in [(2, 3), (1, 1), (4, 2)]])
+
+
+def test_updates_follow_the_layers_though_the_weights_are_transposed_first(b):
+    """Otherwise all biases share a block, whose update keeps every layer's cotangent in memory."""
+    weights = [b.param(f"w{k}", sample(200, 200, dtype="float32")).T for k in range(3)]
+    h = b.input("x", "float32", ["N", 200])
+    for k, weight in enumerate(weights):
+        h = (h @ weight + b.param(f"b{k}", np.zeros(200, "float32"))).tanh()
+    blocks = Trainer(h.sum(), optim.SGD())._runner.updated_weights().values()
+    assert [[weight.name for weight in block] for block in blocks] == [["w0"], ["b0"], ["w1"], ["b1"], ["w2"], ["b2"]]

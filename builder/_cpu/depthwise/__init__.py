@@ -2,7 +2,7 @@
 
 from builder._cpu.depthwise import blocked, taps
 from builder._cpu.layout import Layout, is_image
-from builder._cpu.nchw.blocked import block_size
+from builder._cpu.nchwc import block_size
 from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.node import Node

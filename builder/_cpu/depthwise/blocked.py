@@ -1,7 +1,6 @@
 """A depthwise convolution by onnxruntime's NCHWc kernels, which are five times as fast as its Conv.
 
-They take images in blocks: [batch, channels / block, height, width, block], where a block fills a register. Their
-tensors declare the shapes of NCHW all the same. A kernel is laid out as one image is.
+A kernel is laid out in blocks as one image is.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,10 +8,10 @@ from collections.abc import Callable, Sequence
 from attrs import evolve
 
 from builder._autodiff.custom import custom_gradient
-from builder._cpu.nchw.blocked import block_size, emit
+from builder._cpu.nchwc import block_size, emit, from_hwnc, to_hwnc, window_attributes
 from builder._ir import loops
 from builder._ir.array import core, shapes
-from builder._ir.branches import branch
+from builder._ir.branches import choose
 from builder._ir.value import Value
 from verify._exports import FLOAT32, Window
 
@@ -21,7 +20,7 @@ Reorder = Callable[[Value], Value]
 
 def convolve(image: Value, w: Value, windows: Sequence[Window], is_hwnc: bool) -> Value:
     """Convolves an image in HWNC or NCHW order, and gives the result in the same order."""
-    axis, to_blocks, from_blocks = (3, _from_hwnc, _to_hwnc) if is_hwnc else (1, _from_nchw, _to_nchw)
+    axis, to_blocks, from_blocks = (3, from_hwnc, to_hwnc) if is_hwnc else (1, _from_nchw, _to_nchw)
     channels = int(w.shape[0])
     if missing := -channels % block_size():
         image, w = image.pad([(0, missing)], axes=[axis]), w.pad([(0, missing)], axes=[0])
@@ -53,7 +52,7 @@ def _spread(g: Value, kernel: Value, windows: Sequence[Window], x: Value) -> Val
 
 def _kernel_gradient(x: Value, g: Value, windows: Sequence[Window]) -> Value:
     """Convolves each image with its own cotangent, with stride and dilation exchanged, and adds up the results."""
-    graph, (batch, channels, *counts) = x._graph, g._type.shape or ()
+    graph, (_, channels, *counts) = x._graph, g._type.shape or ()
     sizes = [window.kernel for window in windows]
     zeros = core.full(graph, [1, channels, *sizes], 0, FLOAT32)
     swapped = [
@@ -61,17 +60,15 @@ def _kernel_gradient(x: Value, g: Value, windows: Sequence[Window]) -> Value:
         for window, count in zip(windows, counts, strict=True)
     ]
 
-    def scan() -> list[Value]:
+    def scan() -> Value:
         body = loops.open_body(graph)
         image, cotangent = loops.row_of(body, x.unsqueeze(1)), loops.row_of(body, g.unsqueeze(2))
         total = loops.carry(body, zeros)
         with graph.inside(body):
             updated = total + _crop(_conv(image, cotangent, swapped), sizes)
-        return loops.close(body, {total: updated}, [])[0]
+        return loops.close(body, {total: updated}, [])[0][0]
 
-    if isinstance(batch, int):
-        return scan()[0] if batch else zeros
-    return branch(core.length(x, 0) > 0, scan, lambda: [zeros])[0]  # onnxruntime's Scan fails on zero rows
+    return choose(core.dims(x)[0] > 0, scan, lambda: zeros)  # onnxruntime's Scan fails on zero rows
 
 
 def _conv(x: Value, kernel: Value, windows: Sequence[Window]) -> Value:
@@ -81,9 +78,7 @@ def _conv(x: Value, kernel: Value, windows: Sequence[Window]) -> Value:
         [x._graph.read(x), x._graph.read(kernel)],
         (batch, channels, *(window.count(size) for window, size in zip(windows, sizes, strict=True))),
         group=channels,
-        strides=[window.stride for window in windows],
-        dilations=[window.dilation for window in windows],
-        pads=[window.begin for window in windows] + [window.end for window in windows],
+        **window_attributes(windows),
     )
 
 
@@ -104,20 +99,3 @@ def _from_nchw(x: Value) -> Value:
 
 def _to_nchw(x: Value) -> Value:
     return emit("ReorderOutput", [x], x._type.shape or (), channels=x.shape[1])
-
-
-def _from_hwnc(image: Value) -> Value:
-    height, width, batch, channels = core.dims(image)
-    return _transposed(image.reshape(1, height * width, 1, batch * channels)).reshape(batch, channels, height, width)
-
-
-def _to_hwnc(x: Value) -> Value:
-    batch, channels, height, width = core.dims(x)
-    rows = x.reshape(1, batch * (channels // block_size()), 1, height * width * block_size())
-    return _transposed(rows).reshape(height, width, batch, channels)
-
-
-def _transposed(x: Value) -> Value:
-    """Transposes a matrix whose elements are blocks, and which is shaped [1, rows, 1, columns * block]."""
-    _, rows, _, length = x._type.shape or ()
-    return emit("ReorderInput", [x], (1, length, rows, 1), channels_last=1)

@@ -6,26 +6,21 @@ kernel at each step.
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
-import onnx
 from attrs import evolve
-from onnx import helper
 
+from builder._cpu.nchwc import attributes_of, block_size, emit, kernel_in_blocks, producer, window_attributes
 from builder._ir.array import core, shapes
 from builder._ir.array.core import op
-from builder._ir.dim import size_of
-from builder._ir.foreign import foreign_node
+from builder._ir.copy import CopyHooks
 from builder._ir.node import Node
 from builder._ir.value import Value
 from builder._ops.families.conv import fixed_windows
 from builder._ops.versions import Rewritten
-from builder._runtime.session import open_session, session_options
-from verify._exports import FLOAT32, Type, Window
+from verify._exports import FLOAT32, Window
 
-_DOMAIN = helper.make_opsetid("com.microsoft.nchwc", 1)
 _MAX_WASTE = 1.5  # how many times the products may grow when the channels are padded to whole blocks
 _MIN_WORK = 2**20  # multiply-adds
 _MIN_PIXELS = 256  # of a batch: with fewer, reordering the kernel costs more than it saves
@@ -53,17 +48,26 @@ def blocked_convolution(node: Node) -> Rewritten:
     return None if y is None else [core.shaped_like(y, node.y)]
 
 
-@cache
-def block_size() -> int:
-    """The channels in a block, which depend on the processor. It is 0 if onnxruntime has no such kernels for it."""
-    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
-    graph = helper.make_graph([helper.make_node("ReorderInput", "x", "y", domain=_DOMAIN.domain)], "probe", [x], [y])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21), _DOMAIN], ir_version=10)
-    try:
-        (block,) = open_session(model, session_options(1), None, False).run(None, {"x": np.zeros((1, 4, 1, 1), "f")})
-    except Exception:  # onnxruntime's errors have no base class of their own
-        return 0
-    return int(block.shape[1]) if block.shape[1] > 4 else 0
+class ChainedConvolutions(CopyHooks):
+    """Leaves a Relu to the blocked Conv before it, whose result the next one then reads in blocks."""
+
+    def before_node(self, node: Node) -> Sequence[Value] | None:
+        reorder = self._read_only_here(node.x, "ReorderOutput") if node.op == "Relu" else None
+        conv = reorder and self._read_only_here(reorder.x, "Conv")
+        if not (reorder and conv and conv.frame is node.frame):
+            return None
+        y = emit("Conv", [self.copy[x] for x in conv.operands], conv.y.shape, **attributes_of(conv), activation="Relu")
+        return [core.shaped_like(emit("ReorderOutput", [y], reorder.y.shape, **attributes_of(reorder)), node.y)]
+
+    def __call__(self, node: Node) -> Rewritten:
+        reorder = producer(node.x, "ReorderOutput") if producer(node.y, "ReorderInput") is node else None
+        is_inverse = reorder and not attributes_of(node) and core.same_shape(reorder.x, reorder.y)
+        return [core.shaped_like(reorder.x, node.y)] if reorder and is_inverse else None
+
+    def _read_only_here(self, x: Value, op_type: str) -> Node | None:
+        while self.copy.live.readers[x] == 1 and x._node and x._node.op == "Identity":
+            x = x._node.x
+        return producer(x, op_type) if self.copy.live.readers[x] == 1 else None
 
 
 def gains(y: Value, shape: Sequence[Any]) -> bool:
@@ -85,15 +89,18 @@ def _whole_blocks(channels: int) -> int:
 
 
 def _flipped(node: Node, windows: Sequence[Window]) -> Value | None:
-    """A ConvTranspose as a Conv with the flipped kernel. With few input channels that is faster even without blocks."""
+    """A ConvTranspose as a Conv with the flipped kernel. With one tap or few inputs that wins even without blocks."""
     x, w, *bias = node.operands
     channels, filters, *kernel = core.dims(w)
     if any(node.attr("output_padding") or ()) or any(window.stride > 1 for window in windows):
         return None
-    if not (gains(node.y, [filters, channels, *kernel]) or (channels < filters and _is_large(node.y, w.shape))):
+    is_cheaper = math.prod(kernel) == 1 or (channels < filters and _is_large(node.y, w.shape))
+    if not (is_cheaper or gains(node.y, [filters, channels, *kernel])):
         return None
     back = [evolve(each, begin=each.extent - 1 - each.begin, end=each.extent - 1 - each.end) for each in windows]
-    return op("Conv", x, shapes.flip(w.flatten(2), [1]).reshape(w.shape).swapaxes(0, 1), *bias, **_attributes(back))
+    return op(
+        "Conv", x, shapes.flip(w.flatten(2), [1]).reshape(w.shape).swapaxes(0, 1), *bias, **window_attributes(back)
+    )
 
 
 def _by_planes(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Window], counts: core.Dims) -> Value:
@@ -106,34 +113,15 @@ def _by_planes(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Wind
     return y.reshape(batch, counts[0], filters, *counts[1:]).swapaxes(1, 2)
 
 
-def _attributes(windows: Sequence[Window]) -> dict[str, list[int]]:
-    pads = [window.begin for window in windows] + [window.end for window in windows]
-    return {"strides": [w.stride for w in windows], "dilations": [w.dilation for w in windows], "pads": pads}
-
-
 def _convolve(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Window], counts: Sequence[Any]) -> Value:
-    block, (filters, channels, *_), (batch, _, *sizes) = block_size(), core.dims(w), x.shape
+    (filters, channels, *_), (batch, _, *sizes) = core.dims(w), x.shape
     wide, deep, kernel = _whole_blocks(filters), _whole_blocks(channels), [window.kernel for window in windows]
-    w = _padded(_padded(w, 0, wide - filters), 1, deep - channels)
-    # To [filter block, channel block, tap, channel, filter], by two transposes that onnxruntime has fast kernels for.
-    w = w.reshape(wide // block, block, -1).swapaxes(1, 2).reshape(-1, block, math.prod(kernel), block).swapaxes(1, 2)
+    w = kernel_in_blocks(_padded(_padded(w, 0, wide - filters), 1, deep - channels))
     x = emit("ReorderInput", [_padded(x, 1, -channels % 4)], (batch, deep, *sizes))
     bias = [_padded(vector, 0, wide - filters) for vector in bias]
-    y = emit("Conv", [x, w.reshape(wide, deep, *kernel), *bias], (batch, wide, *counts), **_attributes(windows))
+    y = emit("Conv", [x, w.reshape(wide, deep, *kernel), *bias], (batch, wide, *counts), **window_attributes(windows))
     return emit("ReorderOutput", [y], (batch, filters, *counts), channels=filters)
 
 
 def _padded(x: Value, axis: int, amount: int) -> Value:
     return x.pad([(0, amount)], axes=[axis]) if amount else x
-
-
-def emit(op_type: str, inputs: Sequence[Value], shape: tuple[Any, ...], **attrs: Any) -> Value:
-    """Adds one of onnxruntime's NCHWc ops. A blocked tensor declares its shape in NCHW order."""
-    graph = inputs[0]._graph
-    if _DOMAIN not in graph.metadata.header.opset_import:
-        header = onnx.ModelProto(opset_import=[_DOMAIN])  # a new one, since passes share theirs
-        header.MergeFrom(graph.metadata.header)
-        graph.metadata.header = header
-    proto = helper.make_node(op_type, [], [], domain=_DOMAIN.domain, **attrs)
-    node = foreign_node(graph, proto, [*map(graph.read, inputs)], graph.opset, pure=True)
-    return graph.add(node, [Type(FLOAT32, tuple(map(size_of, shape)))])[0]

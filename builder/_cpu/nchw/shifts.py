@@ -14,7 +14,7 @@ from builder._autodiff.custom import custom_gradient
 from builder._ir import loops
 from builder._ir.array import core
 from builder._ir.array.core import op
-from builder._ir.branches import branch
+from builder._ir.branches import choose
 from builder._ir.dim import size_of
 from builder._ir.node import Node
 from builder._ir.value import Value
@@ -47,11 +47,16 @@ def with_shifted_gradient(node: Node) -> Value | None:
     return custom_gradient(x._graph, node.y, node.operands, rule)
 
 
-def phases(x: Value, rows: Any, count: int, run: Any) -> Sequence[Value]:
-    """Splits `x`, as [rows, count, run], along the middle axis. That is faster than Slices with a step."""
+def phases(x: Value, rows: Any, count: int, run: Any, strided: bool = False) -> Sequence[Value]:
+    """Splits `x`, as [rows, count, run], along the middle axis. That is faster than Slices with a step.
+
+    Single elements are transposed first, unless a generated kernel will read them `strided`.
+    """
     if count == 1:
         return [x]
-    return x.reshape(rows, count).T.split(1, 0) if size_of(run) == 1 else x.reshape(rows, count, run).split(1, 1)
+    if size_of(run) == 1 and not strided:
+        return x.reshape(rows, count).T.split(1, 0)
+    return x.reshape(rows, count, run).split(1, 1)
 
 
 def gains(result: Value, w: Value) -> bool:
@@ -66,23 +71,21 @@ def _in_little_memory(x: Value, g: Value, shape: Sequence[Any], windows: Sequenc
     graph, batch = x._graph, core.dims(x)[0]
     size = math.prod(core.dims(x)[1:]) + math.prod(core.dims(g)[1:])
 
-    def at_once() -> list[Value]:
-        return [_kernel_gradient(x, g, shape, windows)]
+    def at_once() -> Value:
+        return _kernel_gradient(x, g, shape, windows)
 
-    def one_by_one() -> list[Value]:
+    def one_by_one() -> Value:
         body = loops.open_body(graph)
         image, cotangent = (loops.row_of(body, each.unsqueeze(1)) for each in (x, g))
         total = loops.carry(body, core.full(graph, shape, 0, FLOAT32))
         with graph.inside(body):
             updated = total + _kernel_gradient(image, cotangent, shape, windows)
-        return loops.close(body, {total: updated}, [])[0]
+        return loops.close(body, {total: updated}, [])[0][0]
 
     if isinstance(size, int) and size < _LARGE_IMAGE:
-        return at_once()[0]
+        return at_once()
     is_large = batch * size >= _LARGE_BATCH
-    if isinstance(is_large, bool):
-        return (one_by_one if is_large else at_once)()[0]
-    return branch(is_large if isinstance(size, int) else is_large & (size >= _LARGE_IMAGE), one_by_one, at_once)[0]
+    return choose(is_large if isinstance(size, int) else is_large & (size >= _LARGE_IMAGE), one_by_one, at_once)
 
 
 def _kernel_gradient(x: Value, g: Value, shape: Sequence[Any], windows: Sequence[Window]) -> Value:

@@ -6,6 +6,7 @@ from typing import Literal
 from attrs import frozen
 
 from builder._cpu.native.fusion import fuse
+from builder._cpu.selection import select_kernels
 from builder._cpu.tuning import tune
 from builder._ir.value import Value
 from builder._ir.walk import Live
@@ -41,6 +42,7 @@ def compile_step(step: StepGraph, outputs: Sequence[Value], load: Load, level: L
     if level != "untuned":
         cotangents = _cotangents(step, outputs) if level == "finite_math" else set()
         copy, assumes_finite_gradients = tune(step.graph, outputs, cotangents, step.for_cpu)
+        copy = select_kernels(copy, step.native) if step.for_cpu else copy
         copy, library = fuse(copy.graph, copy.outputs) if step.native else (copy, None)
         try:
             session = load(copy.graph, copy.outputs, tuned=True, library=library)
