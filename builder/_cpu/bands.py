@@ -13,6 +13,7 @@ from builder._autodiff.custom import custom_gradient
 from builder._cpu.nchwc import (
     block_size,
     emit,
+    flipped,
     from_hwnc,
     kernel_from_blocks,
     kernel_in_blocks,
@@ -49,9 +50,8 @@ def convolve(image: Value, w: Value, bias: Sequence[Value], windows: Sequence[Wi
     y = to_hwnc(_conv(x, w, bias, [evolve(each, begin=0, end=0) for each in windows]))
 
     def rule(g: Value) -> list[Value]:
-        blocks, flipped = from_hwnc(g), shapes.flip(w.flatten(2), [1]).reshape(w.shape).swapaxes(0, 1)
-        back = [evolve(each, begin=each.kernel - 1 - each.begin, end=each.kernel - 1 - each.end) for each in windows]
-        dx = core.shaped_like(to_hwnc(_conv(blocks, flipped, [], back)), image)
+        blocks, (kernel, back) = from_hwnc(g), flipped(w, windows)
+        dx = core.shaped_like(to_hwnc(_conv(blocks, kernel, [], back)), image)
         dw = choose(  # with no bands to sum, the Conv would leave its result unwritten
             core.dims(g)[2] > 0,
             lambda: _kernel_gradient(x, blocks, core.dims(w)),

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.copy import CopyHooks
@@ -27,9 +25,9 @@ class EmbeddingGradients(CopyHooks):
         if node.op != "ScatterElements" or node.y not in self._cotangents:
             return None
         table, indices, g = node.operands
-        zeros, shape = table._node, core.fixed_shape(table)
+        shape = core.fixed_shape(table)
         is_sum = node.attr("reduction") == "add" and node.attr("axis") == 0 and core.same_shape(indices, g)
-        if not (is_sum and zeros and zeros.op == "ConstantOfShape") or np.any(zeros.attrs.get("value")):
+        if not (is_sum and core.is_filled_with(table, 0)):
             return None
         expand, g = self._identities.producer(self.copy[indices], "Expand"), self.copy[g]
         if not (expand and shape and len(shape) == 2 and g.dtype == FLOAT32):

@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 
-import numpy as np
-
 from builder._cpu import convolution, depthwise
 from builder._cpu.batch_norm import BatchNorms
 from builder._cpu.dense import dense_forms
@@ -13,6 +11,7 @@ from builder._cpu.layout import Layout
 from builder._cpu.masks import mask_clip_once
 from builder._cpu.nchw.softmax import lower_softmax
 from builder._cpu.pooling import lower_pool
+from builder._ir.array import core
 from builder._ir.copy import Copy, CopyHooks
 from builder._ir.graph import BASE_OPSET, Graph
 from builder._ir.node import Node
@@ -128,6 +127,4 @@ def _is_zero(x: Value) -> bool:
     """Whether `x` is a constant of zeros, which may be expanded. A user's gradient rule hides one."""
     while (node := x._node) and node.op in ("Expand", "Cast", "Identity") and not node.stops_gradient:
         x = node.x
-    if node and node.op == "ConstantOfShape":
-        return not np.any(node.attrs.get("value", 0))
-    return x._array is not None and not x._array.any()
+    return core.is_filled_with(x, 0) or (x._array is not None and not x._array.any())

@@ -47,8 +47,8 @@ class MasksAsProducts(CopyHooks):
 
     def _one_hot(self, node: Node) -> Sequence[Value] | None:
         """The gradient of picking one of a few classes at each pixel. Scattering takes 30 ns for each label."""
-        zeros, (_, labels, g), shape = node.x._node, node.operands, list(node.y._type.shape or ())
-        if not (shape and zeros and zeros.op == "ConstantOfShape") or np.any(zeros.attrs.get("value", 0)):
+        (zeros, labels, g), shape = node.operands, list(node.y._type.shape or ())
+        if not (shape and core.is_filled_with(zeros, 0)):
             return None
         axis = node.attr("axis") % len(shape)
         classes, shape[axis] = shape[axis], 1

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 import onnx
+from attrs import evolve
 from onnx import helper
 
 from builder._cpu.private_ops import private_op
-from builder._ir.array import core
+from builder._ir.array import core, shapes
 from builder._ir.foreign import qualified
 from builder._ir.node import Node
 from builder._ir.value import Value
@@ -43,9 +44,7 @@ def emit(op_type: str, inputs: Sequence[Value], shape: Sequence[Any], **attrs: A
 
 def producer(x: Value, op_type: str) -> Node | None:
     """The node that makes `x`, behind any Identity nodes, if it is this NCHWc op."""
-    node = x._node
-    while node and node.op == "Identity":
-        node = node.x._node
+    node = core.behind_identities(x)._node
     return node if node and node.op == qualified(_DOMAIN.domain, op_type) else None
 
 
@@ -86,6 +85,12 @@ def kernel_from_blocks(w: Value, shape: core.Dims) -> Value:
     block, (filters, _, *taps) = block_size(), shape
     by_filters = w.reshape(-1, math.prod(taps), block, block).swapaxes(1, 2)
     return by_filters.reshape(filters // block, -1, block).swapaxes(1, 2).reshape(shape)
+
+
+def flipped(w: Value, windows: Sequence[Window]) -> tuple[Value, list[Window]]:
+    """The kernel and the windows of the Conv that equals a ConvTranspose of stride 1."""
+    back = [evolve(each, begin=each.extent - 1 - each.begin, end=each.extent - 1 - each.end) for each in windows]
+    return shapes.flip(w.flatten(2), [1]).reshape(w.shape).swapaxes(0, 1), back
 
 
 def window_attributes(windows: Sequence[Window]) -> dict[str, list[int]]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.dim import size_of
@@ -78,11 +76,11 @@ def _scatter_labels_last(identities: Identities, node: Node) -> Rewritten:
     if not (scatter and scaled) or core.usual_count(node.y) < _MANY_LOGITS:
         return None
     exp, total = identities.producer(scaled.x, "Exp"), identities.producer(scaled.operands[1], "ReduceSum")
-    zeros, (_, labels, g) = identities.producer(scatter.x, "ConstantOfShape"), scatter.operands
-    if not (exp and total and zeros and total.attr("keepdims")) or identities.source(total.x) is not scatter.y:
+    onto_zeros, (_, labels, g) = core.is_filled_with(identities.source(scatter.x), 0), scatter.operands
+    if not (exp and total and onto_zeros and total.attr("keepdims")) or identities.source(total.x) is not scatter.y:
         return None
     shape, axes = scatter.y._type.shape, total.input(1)
-    if not shape or axes is None or np.any(zeros.attrs.get("value", 0)) or not core.same_shape(exp.y, scatter.y):
+    if not shape or axes is None or not core.same_shape(exp.y, scatter.y):
         return None
     axis = scatter.attr("axis") % len(shape)
     if axes._type.numbers not in ((axis,), (axis - len(shape),)) or scatter.attr("reduction") not in (None, "none"):
@@ -103,8 +101,7 @@ def _subtraction(identities: Identities, node: Node) -> Rewritten:
 def _drop_ones(identities: Identities, node: Node) -> Rewritten:
     """Removes a factor of ones, as an imported Dropout has, if the other factor has the result's shape."""
     for x, other in (node.operands, node.operands[::-1]):
-        filled = identities.producer(other, "ConstantOfShape")
-        if filled and np.all(filled.attrs.get("value", 0) == 1) and core.same_shape(x, node.y):
+        if core.is_filled_with(identities.source(other), 1) and core.same_shape(x, node.y):
             return [x]
     return None
 

@@ -3,6 +3,7 @@
 from attrs import frozen
 
 from builder._cpu.peepholes import swaps_last_axes
+from builder._ir.array import core
 from builder._ir.node import Node
 from builder._ir.value import Value
 from verify._exports import FLOAT32
@@ -40,9 +41,7 @@ def as_product(node: Node) -> Product | None:
 
 def _stored(product: Node, index: int, flag: str) -> tuple[Value, bool]:
     x, transposed = product.operands[index], bool(product.attrs.get(flag))
-    node = x._node
-    while node and node.op == "Identity":
-        node = node.x._node
+    node = core.behind_identities(x)._node
     if node and node.op == "Transpose" and swaps_last_axes(node) and node.x.ndim == 2:
         return node.x, not transposed
     return x, transposed

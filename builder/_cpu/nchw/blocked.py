@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from attrs import evolve
 
-from builder._cpu.nchwc import attributes_of, block_size, emit, kernel_in_blocks, producer, window_attributes
-from builder._ir.array import core, shapes
+from builder._cpu.nchwc import attributes_of, block_size, emit, flipped, kernel_in_blocks, producer, window_attributes
+from builder._ir.array import core
 from builder._ir.array.core import op
 from builder._ir.copy import CopyHooks
 from builder._ir.node import Node
@@ -37,7 +36,7 @@ def blocked_convolution(node: Node) -> Rewritten:
     if windows is None or not w.size:
         return None
     if node.op == "ConvTranspose":
-        y = _flipped(node, windows)
+        y = _as_conv(node, windows)
     elif not gains(node.y, w.shape):
         return None
     elif len(windows) == 1:
@@ -88,7 +87,7 @@ def _whole_blocks(channels: int) -> int:
     return channels + -channels % block_size()
 
 
-def _flipped(node: Node, windows: Sequence[Window]) -> Value | None:
+def _as_conv(node: Node, windows: Sequence[Window]) -> Value | None:
     """A ConvTranspose as a Conv with the flipped kernel. With one tap or few inputs that wins even without blocks."""
     x, w, *bias = node.operands
     channels, filters, *kernel = core.dims(w)
@@ -97,10 +96,8 @@ def _flipped(node: Node, windows: Sequence[Window]) -> Value | None:
     is_cheaper = math.prod(kernel) == 1 or (channels < filters and _is_large(node.y, w.shape))
     if not (is_cheaper or gains(node.y, [filters, channels, *kernel])):
         return None
-    back = [evolve(each, begin=each.extent - 1 - each.begin, end=each.extent - 1 - each.end) for each in windows]
-    return op(
-        "Conv", x, shapes.flip(w.flatten(2), [1]).reshape(w.shape).swapaxes(0, 1), *bias, **window_attributes(back)
-    )
+    w, back = flipped(w, windows)
+    return op("Conv", x, w, *bias, **window_attributes(back))
 
 
 def _by_planes(x: Value, w: Value, bias: Sequence[Value], windows: Sequence[Window], counts: core.Dims) -> Value:

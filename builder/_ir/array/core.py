@@ -126,6 +126,19 @@ def shaped_like(value: Value, like: Value) -> Value:
     return value._graph.assume(value, Type(value.dtype, shape, containers=value._type.containers))
 
 
+def behind_identities(x: Value) -> Value:
+    """The value that `x` repeats. It may have a vaguer type, and a gradient that `x` stops."""
+    while x._node and x._node.op == "Identity":
+        x = x._node.x
+    return x
+
+
+def is_filled_with(x: Value, fill: float) -> bool:
+    """Whether a ConstantOfShape of this number makes `x`."""
+    node = x._node
+    return bool(node and node.op == "ConstantOfShape" and np.all(node.attrs.get("value", 0) == fill))
+
+
 def stop_gradient(x: Value) -> Value:
     return x._graph.assume(x, x._type, stop_gradient=True)
 

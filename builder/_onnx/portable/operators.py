@@ -15,7 +15,6 @@ from builder._ops.workarounds.registry import emit_again
 from verify._exports import INT64, read_windows
 
 _MAX_SPLIT_GROUPS = 32
-_TO_THE_END = 2**63 - 1
 
 
 def _conv_as_product(node: Node) -> Rewritten:
@@ -102,7 +101,7 @@ def _crop_by_slicing(node: Node) -> Rewritten:
     if not amounts or max(amounts) > 0 or not any(amounts):
         return None
     count = len(amounts) // 2
-    starts, ends = [-amount for amount in amounts[:count]], [amount or _TO_THE_END for amount in amounts[count:]]
+    starts, ends = [-amount for amount in amounts[:count]], [amount or shapes.END for amount in amounts[count:]]
     return [op("Slice", node.x, starts, ends, None if given is None else given.astype(INT64))]
 
 

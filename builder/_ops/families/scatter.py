@@ -167,9 +167,7 @@ def _sums(updates: Value, hot: Value) -> Value:
 
 def _one_line(indices: Value, axis: int) -> Value | None:
     """The vector along `axis` that `indices` repeats, if an Expand makes it from one."""
-    node = indices._node
-    while node and node.op == "Identity":
-        node = node.x._node
+    node = core.behind_identities(indices)._node
     line = [size if other == axis else 1 for other, size in enumerate(core.dims(indices))]
     if node and node.op == "Expand" and node.x.shape is not None and core.dims(node.x) == line:
         return node.x.ravel()

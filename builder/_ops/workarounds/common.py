@@ -21,8 +21,7 @@ class PatternValue:
 
     def __init__(self, value: Value) -> None:
         self.type: Type | None = value._type
-        while value._node and value._node.op == "Identity":
-            value = value._node.x
+        value = core.behind_identities(value)
         self.node, self.key = value._node, value._serial
         self.stored = value._kind in ("constant", "param", "stored")
         self.op = "" if self.node is None else CALL if self.node.inline else "" if self.node.foreign else self.node.op

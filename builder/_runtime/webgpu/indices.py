@@ -76,9 +76,7 @@ class Indices:
 
 def _checked(indices: Value, size: object, message: str) -> Value:
     """`indices` as int32s from 0 to below `size`. Repeats that an Expand makes are checked once."""
-    source = indices
-    while source._node and source._node.op == "Identity":
-        source = source._node.x
+    source = core.behind_identities(indices)
     expand = source._node if source._node and source._node.op == "Expand" else None
     wide, limit = (expand.x if expand else indices).astype(INT64), lift(indices._graph, size, INT64)
     inside = op("Max", op("Min", wide, limit - 1), -limit)

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from attrs import frozen
 
+from builder._ir.array import core
 from builder._ir.node import Body, Node
 from builder._ir.value import Value
 from builder._ir.walk import Live, passed_to, reachable
@@ -101,10 +102,7 @@ def _swaps_axes(node: Node) -> bool:
 def _outside_loops(value: Value) -> Value:
     """For a value that loops carry unchanged, the one that entered them."""
     while isinstance(body := value._frame, Body) and value in body.initial:
-        following = body.outputs[body.position[value]]
-        while following._node and following._node.op == "Identity":
-            following = following._node.x
-        if following is not value:
+        if core.behind_identities(body.outputs[body.position[value]]) is not value:
             break
         value = body.initial[value]
     return value
